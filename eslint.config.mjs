@@ -1,0 +1,35 @@
+import js from '@eslint/js';
+import tseslint from 'typescript-eslint';
+
+/** Imports run one way, towards core. */
+const layer = (folder, forbidden) => ({
+  files: [`libs/lock/src/${folder}/**`],
+  rules: {
+    'no-restricted-imports': [
+      'error',
+      { patterns: [{ group: forbidden, message: `${folder} may not depend on this.` }] },
+    ],
+  },
+});
+const outer = ['**/nest/*', '**/cli/*', '**/index.js', '@nestjs/core'];
+
+export default tseslint.config(
+  { ignores: ['**/dist', '.cache', 'coverage'] },
+  js.configs.recommended,
+  tseslint.configs.recommended,
+  { rules: { 'no-undef': 'off' } },
+  {
+    files: ['libs/**/*.{ts,cts}', 'apps/**/*.ts'],
+    languageOptions: { parserOptions: { project: './tsconfig.json', tsconfigRootDir: import.meta.dirname } },
+    rules: {
+      '@typescript-eslint/explicit-function-return-type': ['error', { allowExpressions: true }],
+      '@typescript-eslint/no-floating-promises': 'error',
+      '@typescript-eslint/no-misused-promises': 'error',
+    },
+  },
+  layer('core', [...outer, '**/stores/**', '**/recipes/*', 'ioredis']),
+  layer('stores', [...outer, '**/recipes/*', '@nestjs/*']),
+  layer('recipes', [...outer, '**/stores/**', 'ioredis']),
+  { files: ['test/**'], rules: { '@typescript-eslint/no-explicit-any': 'off' } },
+  { files: ['**/*.{js,cjs,cts}'], rules: { '@typescript-eslint/no-require-imports': 'off' } },
+);

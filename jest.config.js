@@ -1,0 +1,15 @@
+module.exports = {
+  testEnvironment: 'node',
+  roots: ['<rootDir>/test'],
+  testRegex: '\\.spec\\.ts$',
+  testPathIgnorePatterns: ['<rootDir>/test/package/'],
+  testTimeout: 60_000,
+  moduleFileExtensions: ['ts', 'cts', 'js', 'cjs', 'json'],
+  transform: { '\\.c?ts$': ['ts-jest', { tsconfig: '<rootDir>/test/tsconfig.json' }] },
+  moduleNameMapper: {
+    '^nestjs-locked$': '<rootDir>/libs/lock/src',
+    '^nestjs-locked/(.*)$': '<rootDir>/libs/lock/src/$1',
+    '^(\\.{1,2}/.*)\\.js$': ['$1.js', '$1'],
+    '^(\\.{1,2}/.*)\\.cjs$': ['$1.cjs', '$1.cts'],
+  },
+};
