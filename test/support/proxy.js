@@ -1,0 +1,184 @@
+const net = require('node:net');
+const { host, reservePort } = require('./ports');
+const { now } = require('./wait');
+
+const both = ['requests', 'replies'];
+
+/** One direction of a connection. Like TCP it may be late, but keeps its order; `null` is the close. */
+class Lane {
+  held = false;
+  delay = 0;
+  #queue = [];
+  #timer;
+  #target;
+
+  constructor(target) {
+    this.#target = target;
+  }
+
+  push(data) {
+    this.#queue.push({ data, due: now() + this.delay });
+    this.flush();
+  }
+
+  flush() {
+    clearTimeout(this.#timer);
+    while (!this.held && this.#queue.length > 0) {
+      const early = this.#queue[0].due - now();
+      if (early > 0) {
+        this.#timer = setTimeout(() => this.flush(), early).unref();
+        return;
+      }
+      const { data } = this.#queue.shift();
+      if (data) this.#target.write(data);
+      else this.#target.end(() => this.#target.destroy());
+    }
+  }
+}
+
+/** One connection through the proxy. `greeting` is the first thing that its client sent. */
+class Link {
+  constructor(client, server) {
+    this.sockets = { requests: client, replies: server };
+    this.requests = new Lane(server);
+    this.replies = new Lane(client);
+  }
+
+  hold(direction) {
+    for (const name of direction ? [direction] : both) this[name].held = true;
+  }
+
+  cut() {
+    for (const socket of Object.values(this.sockets)) socket.destroy();
+  }
+
+  /** Cuts the connection when the server next answers, so the request was applied and its reply is lost. */
+  cutAtReply() {
+    this.hold('replies');
+    this.sockets.replies.once('data', () => this.cut());
+  }
+}
+
+/** A TCP proxy in front of a loopback port. A `direction` is 'requests' or 'replies'; none means both. */
+class Proxy {
+  host = host;
+  links = new Set();
+  #faults = [];
+  #taps = new Set();
+  #refusing = false;
+  #server = net.createServer({ noDelay: true }, (client) => this.#accept(client));
+  #reservation;
+
+  constructor(target, reservation) {
+    this.target = target;
+    this.#reservation = reservation;
+    this.port = reservation.port;
+    this.url = `redis://${host}:${this.port}`;
+  }
+
+  listen() {
+    return new Promise((resolve, reject) =>
+      this.#server.once('error', reject).listen(this.port, host, resolve),
+    );
+  }
+
+  /** Closes every connection now; what was held is lost. New connections are served. */
+  cut() {
+    for (const link of this.links) link.cut();
+  }
+
+  /** Closes every connection, and each new one, until `heal()`. */
+  refuse() {
+    this.#refusing = true;
+    this.cut();
+  }
+
+  /** Lets nothing through, not even a close. `heal()` delivers it late; `cut()` before that drops it. */
+  hold(direction) {
+    this.#apply((link) => link.hold(direction));
+  }
+
+  blackhole() {
+    this.hold();
+  }
+
+  delay(ms, direction) {
+    this.#apply((link) => {
+      for (const name of direction ? [direction] : both) link[name].delay = ms;
+    });
+  }
+
+  /** Throws away each chunk that contains `text`. Only pushed messages can go without derailing the protocol. */
+  drop(direction, text) {
+    return this.tap((chunk) => chunk.direction === direction && chunk.data.includes(text));
+  }
+
+  /** Shows `{ direction, data, link }` to `see` before it is passed on; `true` drops it. Gives the undo. */
+  tap(see) {
+    this.#taps.add(see);
+    return () => void this.#taps.delete(see);
+  }
+
+  /** Calls `act(link)` just before the next chunk that contains `text` is passed on, and resolves then. */
+  when(direction, text, act = () => {}) {
+    return new Promise((resolve) => {
+      const untap = this.tap((chunk) => {
+        if (chunk.direction !== direction || !chunk.data.includes(text)) return;
+        untap();
+        act(chunk.link);
+        resolve();
+      });
+    });
+  }
+
+  /** Ends every fault and tap. */
+  heal() {
+    this.#refusing = false;
+    this.#faults = [];
+    this.#taps.clear();
+    for (const link of this.links) {
+      for (const name of both) Object.assign(link[name], { held: false, delay: 0 }).flush();
+    }
+  }
+
+  async stop() {
+    this.refuse();
+    await new Promise((resolve) => this.#server.close(resolve));
+    this.#reservation.release();
+  }
+
+  #apply(fault) {
+    this.#faults.push(fault);
+    this.links.forEach(fault);
+  }
+
+  #accept(client) {
+    if (this.#refusing) return void client.destroy();
+    const link = new Link(client, net.connect({ host, port: this.target, noDelay: true }));
+    this.links.add(link);
+    for (const fault of this.#faults) fault(link);
+    let open = 2;
+    for (const direction of both) {
+      const socket = link.sockets[direction];
+      socket.on('error', () => {});
+      socket.on('data', (data) => {
+        if (direction === 'requests') link.greeting ??= data;
+        const verdicts = [...this.#taps].map((see) => see({ direction, data, link }));
+        if (!verdicts.includes(true)) link[direction].push(data);
+      });
+      socket.on('close', () => {
+        link[direction].push(null);
+        if (--open === 0) this.links.delete(link);
+      });
+    }
+  }
+}
+
+/** `target` is a server or a port. It may be set later, as `proxy.target = port`. */
+async function startProxy(target) {
+  const proxy = new Proxy(target?.port ?? target, await reservePort());
+  await proxy.listen();
+  return proxy;
+}
+
+module.exports = { startProxy };
