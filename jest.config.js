@@ -1,8 +1,12 @@
+const { availableParallelism } = require('node:os');
+
 module.exports = {
   testEnvironment: 'node',
   roots: ['<rootDir>/test'],
   testRegex: '\\.spec\\.ts$',
   testPathIgnorePatterns: ['<rootDir>/test/package/'],
+  // Tests mostly wait on servers and leases, so a small machine takes more workers than it has cores.
+  maxWorkers: Math.min(availableParallelism() + 2, 8),
   testTimeout: 60_000,
   moduleFileExtensions: ['ts', 'cts', 'js', 'cjs', 'json'],
   transform: { '\\.c?ts$': ['ts-jest', { tsconfig: '<rootDir>/test/tsconfig.json' }] },
