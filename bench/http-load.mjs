@@ -1,0 +1,48 @@
+// Keep-alive connections, each with one request in flight and a new key for every request.
+// It shares the machine with the application and Redis, so it does far less than an HTTP client would.
+import { once } from 'node:events';
+import { connect } from 'node:net';
+
+let nextId = 0;
+
+function drive(socket, end, result) {
+  return new Promise((resolve, reject) => {
+    let id;
+    let received;
+    const ask = () => {
+      if (performance.now() >= end) return resolve();
+      id = nextId++;
+      received = '';
+      socket.write(`GET /orders/${id} HTTP/1.1\r\nHost: localhost\r\n\r\n`, 'latin1');
+    };
+    socket.on('error', reject).on('end', () => reject(new Error('The application closed a connection')));
+    socket.on('data', (chunk) => {
+      received += chunk.toString('latin1');
+      const body = received.indexOf('\r\n\r\n') + 4;
+      if (body < 4 || received.length < body + Number(/content-length: (\d+)/i.exec(received)[1])) return;
+      if (received.startsWith('HTTP/1.1 200') && received.endsWith(`{"id":"${id}"}`)) {
+        result.done++;
+      } else {
+        result.gaveUp++;
+        result.reason = received.slice(body);
+      }
+      ask();
+    });
+    ask();
+  });
+}
+
+export async function requestFor(seconds, port, connections) {
+  const sockets = Array.from({ length: connections }, () =>
+    connect({ host: '127.0.0.1', port, noDelay: true }),
+  );
+  try {
+    await Promise.all(sockets.map((socket) => once(socket, 'connect')));
+    const result = { done: 0, gaveUp: 0 };
+    const began = performance.now();
+    await Promise.all(sockets.map((socket) => drive(socket, began + seconds * 1000, result)));
+    return { ...result, seconds: (performance.now() - began) / 1000 };
+  } finally {
+    for (const socket of sockets) socket.destroy();
+  }
+}

@@ -1,0 +1,44 @@
+// Runs one load. A load has `entries` (contenders, or sizes of ours), a `worker` to start `processes` times
+// for each, a `round` that measures one entry once, the `columns` of its table, and its `targets`.
+import { callAll, startWorker } from './child.mjs';
+import { OURS } from './contenders.mjs';
+import { profiled } from './profile.mjs';
+
+/** Gives each entry's rounds, with the settings that they were measured under. */
+export async function measure(load, entries, redis, flags) {
+  const { rounds = load.rounds, seconds = load.seconds } = flags;
+  const teams = entries.map((entry) => ({
+    entry,
+    workers: Array.from({ length: load.processes ?? 1 }, () => startWorker(load.worker)),
+    rounds: [],
+  }));
+  const play = ({ entry, workers }, settings) => load.round({ entry, workers, redis, ...settings });
+  const { address } = redis;
+
+  try {
+    await Promise.all(
+      teams.map(({ entry, workers }) => callAll(workers, 'open', { name: entry, address, load: load.name })),
+    );
+    for (const team of teams)
+      await play(team, { seconds: Math.min(load.warmUp, 2 * seconds), warming: true });
+
+    // The order turns with each round, so that nobody is always first or last.
+    for (let round = 0; round < rounds; round++) {
+      const first = round % teams.length;
+      for (const team of [...teams.slice(first), ...teams.slice(0, first)]) {
+        team.rounds.push(await play(team, { seconds }));
+      }
+    }
+
+    // A round of its own, since the profiler slows what it watches.
+    const ours = load.growth ? teams.at(-1) : teams.find(({ entry }) => entry === OURS);
+    if (flags.profile && ours) {
+      await profiled(ours.workers[0], load.name, () => play(ours, { seconds: Math.max(seconds, 3) }));
+    }
+  } finally {
+    await Promise.all(teams.flatMap(({ workers }) => workers.map((worker) => worker.stop())));
+  }
+  return Object.fromEntries(
+    teams.map((team) => [team.entry, { seconds, ping: redis.ping, rounds: team.rounds }]),
+  );
+}

@@ -1,0 +1,139 @@
+// `npm run bench`. Tables go to standard output, and progress to standard error.
+import { spawnSync } from 'node:child_process';
+import { existsSync, readFileSync } from 'node:fs';
+import { parseArgs } from 'node:util';
+import { fail, prepare } from '../scripts/setup.mjs';
+import { drawChart } from './chart.mjs';
+import { growthLoads } from './growth.mjs';
+import { loads as peerLoads } from './loads.mjs';
+import { describeMachine } from './machine.mjs';
+import { measure } from './measure.mjs';
+import { conclusion, section } from './report.mjs';
+import { readResults, saveResults } from './results.mjs';
+
+const loads = [...peerLoads, ...growthLoads];
+const contenders = [...new Set(peerLoads.flatMap((load) => load.entries))];
+
+const usage = `Usage: npm run bench -- [options]
+
+  --only <load>,...        these loads; "growth" stands for the last ${growthLoads.length}
+  --contenders <name>,...  ${contenders.join(', ')}
+  --rounds <n>             rounds for each contender (default: each load's own)
+  --seconds <s>            length of a round (default: each load's own)
+  --profile                also take a CPU profile of our side, and print its top functions
+  --report                 measure nothing: print the stored results and draw the chart
+
+Results are merged into .cache/bench/results.json, and drawn in docs/performance.svg.
+
+${loads.map(({ name, title }) => `  ${name.padEnd(18)} ${title}`).join('\n')}`;
+
+function readFlags() {
+  const [text, flag] = [{ type: 'string' }, { type: 'boolean' }];
+  const { values } = parseArgs({
+    options: {
+      only: text,
+      contenders: text,
+      rounds: text,
+      seconds: text,
+      profile: flag,
+      report: flag,
+      help: flag,
+    },
+  });
+  const list = (option, known) => {
+    const names =
+      values[option]
+        ?.toLowerCase()
+        .split(/[\s,]+/)
+        .filter(Boolean) ?? known;
+    const unknown = names.length ? names.find((name) => !known.includes(name)) : '';
+    if (unknown !== undefined) throw new Error(`--${option} does not know ${JSON.stringify(unknown)}.`);
+    return names;
+  };
+  const number = (option, valid, kind) => {
+    if (values[option] === undefined) return undefined;
+    const value = Number(values[option]);
+    if (!valid(value) || value <= 0) throw new Error(`--${option} takes a ${kind} above 0.`);
+    return value;
+  };
+  return {
+    ...values,
+    only: list('only', [...loads.map(({ name }) => name), 'growth']),
+    contenders: list('contenders', contenders),
+    rounds: number('rounds', Number.isInteger, 'whole number'),
+    seconds: number('seconds', Number.isFinite, 'number'),
+  };
+}
+
+function installPeers() {
+  const cwd = new URL('.', import.meta.url);
+  const packagesIn = (file) => JSON.parse(readFileSync(new URL(file, cwd), 'utf8')).packages;
+  const record = 'node_modules/.package-lock.json';
+  const installed = existsSync(new URL(record, cwd)) ? packagesIn(record) : {};
+  const wanted = Object.entries(packagesIn('package-lock.json'));
+  if (wanted.some(([path]) => /node_modules\/(ioredis$|rxjs$|@nestjs\/)/.test(path))) {
+    fail('bench/package-lock.json brings its own Nest, RxJS or ioredis. All contenders must share one copy.');
+  }
+  if (wanted.every(([path, { version }]) => path === '' || installed[path]?.version === version)) return;
+  console.error('Installing the peers...');
+  const command = 'npm ci --ignore-scripts --no-audit --no-fund --loglevel=error';
+  if (spawnSync(command, { cwd, stdio: ['ignore', 2, 2], shell: true }).status !== 0)
+    fail('`npm ci` failed.');
+}
+
+async function runLoads(chosen, flags) {
+  await prepare();
+  installPeers();
+  // It needs ioredis, which a fresh clone has only now.
+  const { startTopology } = await import('./topologies.mjs');
+  const date = new Date().toISOString();
+  const measured = [];
+
+  for (const load of chosen) {
+    const entries = load.entries.filter((entry) => flags.contenders.includes(load.growth ? 'ours' : entry));
+    if (entries.length === 0) continue;
+    console.error(`[${Math.round(process.uptime())} s] ${load.name}`);
+    const redis = await startTopology(load.topology);
+    try {
+      saveResults(load, await measure(load, entries, redis, flags), {
+        date,
+        ...describeMachine(redis.version),
+      });
+      console.log(section(load, readResults()));
+      measured.push(load);
+    } catch (error) {
+      console.error(`${load.name} failed: ${error.message}`);
+      process.exitCode = 1;
+    } finally {
+      await redis.stop();
+    }
+  }
+  console.error(`[${Math.round(process.uptime())} s] done`);
+  return measured;
+}
+
+function printStored(chosen) {
+  const results = readResults();
+  const stored = chosen.filter(({ name }) => results[name]);
+  for (const load of stored) console.log(section(load, results));
+  return stored;
+}
+
+let flags;
+try {
+  flags = readFlags();
+} catch (error) {
+  fail(`${error.message}\n\n${usage}`);
+}
+
+if (flags.help) {
+  console.log(usage);
+} else {
+  const chosen = loads.filter(
+    ({ name, growth }) => flags.only.includes(name) || (growth && flags.only.includes('growth')),
+  );
+  const shown = flags.report ? printStored(chosen) : await runLoads(chosen, flags);
+  if (shown.length === 0) fail('There are no results for these loads and contenders.');
+  console.log(conclusion(shown, readResults()));
+  drawChart(loads, readResults());
+}

@@ -1,0 +1,76 @@
+// A Nest application with one route, guarded in one of five ways.
+import { createRequire } from 'node:module';
+import { OURS, ourLibrary } from '../contenders.mjs';
+import { connect, meter, serve } from './serve.mjs';
+
+const require = createRequire(import.meta.url);
+require('reflect-metadata');
+const { Controller, Get, Inject, Module, Param, UseInterceptors } = require('@nestjs/common');
+const { NestFactory } = require('@nestjs/core');
+
+const adapters = {
+  express: () => new (require('@nestjs/platform-express').ExpressAdapter)(),
+  fastify: () => new (require('@nestjs/platform-fastify').FastifyAdapter)(),
+};
+
+const order = async (id) => ({ id });
+
+const routes = {
+  [OURS](redis) {
+    const { LockModule, Locked } = ourLibrary();
+    return { imports: [LockModule.forRoot({ redis })], decorators: [Locked('order:{param.id}')] };
+  },
+  'nest-redlock'(redis) {
+    const { RedlockModule, Redlock } = require('@anchan828/nest-redlock');
+    return {
+      imports: [RedlockModule.register({ clients: [redis] })],
+      decorators: [Redlock((_target, id) => `order:${id}`)],
+    };
+  },
+  'with-lock'(redis) {
+    const { LockModule, LockService } = ourLibrary();
+    return {
+      imports: [LockModule.forRoot({ redis })],
+      inject: LockService,
+      handler(id) {
+        return this.locks.withLock(`order:${id}`, () => order(id));
+      },
+    };
+  },
+  interceptor: () => ({ decorators: [UseInterceptors({ intercept: (_context, next) => next.handle() })] }),
+  unlocked: () => ({}),
+};
+
+/** Applies the decorators in the order in which TypeScript would. */
+function moduleOf({ imports = [], decorators = [], handler = order, inject }) {
+  class Orders {}
+  const { prototype } = Orders;
+  prototype.find = handler;
+  if (inject) Inject(inject)(prototype, 'locks');
+  Reflect.defineMetadata('design:paramtypes', [String], prototype, 'find');
+  Param('id')(prototype, 'find', 0);
+  const method = Object.getOwnPropertyDescriptor(prototype, 'find');
+  const decorated = Reflect.decorate([Get(':id'), ...decorators], prototype, 'find', method);
+  Object.defineProperty(prototype, 'find', decorated);
+  Controller('orders')(Orders);
+
+  class App {}
+  Module({ imports, controllers: [Orders] })(App);
+  return App;
+}
+
+let app;
+let used;
+
+serve({
+  async open({ name, address, load }) {
+    const root = moduleOf(routes[name](await connect(address)));
+    app = await NestFactory.create(root, adapters[load](), { logger: ['error', 'warn'] });
+    await app.listen(0, '127.0.0.1');
+  },
+  begin() {
+    used = meter();
+    return app.getHttpServer().address().port;
+  },
+  end: () => used(),
+});
