@@ -1,0 +1,89 @@
+// Runs workers against real servers under a seeded schedule of faults, and checks the history that they record.
+import { fork } from 'node:child_process';
+import { randomInt } from 'node:crypto';
+import { join } from 'node:path';
+import { parseArgs } from 'node:util';
+import { fail, prepare, root } from './setup.mjs';
+
+const TOPOLOGIES = ['single', 'sentinel', 'cluster', 'quorum'];
+const SHORT = '140s';
+const USAGE = `Usage: npm run chaos -- [options]
+
+  --topology NAME  ${TOPOLOGIES.join(', ')} or all (the default), side by side
+  --duration TIME  how long new faults are started, such as 90s or 10m (2m)
+  --seed N         a whole number, which fixes the faults and their order (random)
+  --lock plain     a plain SET NX lock in place of the library, which is expected to fail
+  --short          for CI: every topology for ${SHORT}, and the plain lock, which must be caught`;
+
+function readFlags() {
+  const text = { type: 'string' };
+  const flag = { type: 'boolean' };
+  try {
+    const options = { topology: text, duration: text, seed: text, lock: text, short: flag, help: flag };
+    return parseArgs({ options }).values;
+  } catch (error) {
+    return fail(`${error.message}\n\n${USAGE}`);
+  }
+}
+
+function oneOf(name, text, choices) {
+  const choice = text.trim().toLowerCase();
+  if (!choices.includes(choice)) fail(`--${name} takes ${choices.join(', ')}, not ${JSON.stringify(text)}.`);
+  return choice;
+}
+
+function readSeed(text = String(randomInt(1e9))) {
+  if (!/^\s*\d{1,15}\s*$/.test(text)) fail(`--seed takes a whole number, not ${JSON.stringify(text)}.`);
+  return Number(text);
+}
+
+async function readDuration(text) {
+  const { default: ms } = await import('ms');
+  const duration = /\d\s*[a-z]/i.test(text) && ms(text.trim());
+  if (duration > 0 && duration <= ms('1d')) return duration;
+  return fail(`--duration takes up to a day with its unit, such as 90s or 10m, not ${JSON.stringify(text)}.`);
+}
+
+/** Prints the run's report when it ends, and gives `{ passed, caught }`. */
+function perform(settings) {
+  const child = fork(join(root, 'test/chaos/main.js'), [JSON.stringify(settings)]);
+  let result = { lines: [`${settings.topology}: the run ended without a report`] };
+  child.on('message', (message) => (result = message));
+  return new Promise((resolve) => {
+    child.on('close', () => {
+      console.log(`\n${result.lines.join('\n')}`);
+      resolve(result);
+    });
+  });
+}
+
+const flags = readFlags();
+if (flags.help) {
+  console.log(USAGE);
+  process.exit(0);
+}
+const topology = oneOf('topology', flags.topology ?? 'all', [...TOPOLOGIES, 'all']);
+const lock = oneOf('lock', flags.lock ?? 'library', ['library', 'plain']);
+const seed = readSeed(flags.seed);
+if (flags.short && lock === 'plain') fail('--short runs the plain lock by itself. Leave out --lock.');
+await prepare();
+const time = flags.duration ?? (flags.short ? SHORT : '2m');
+const duration = await readDuration(time);
+
+const topologies = topology === 'all' ? TOPOLOGIES : [topology];
+const runs = topologies.map((name) => ({ topology: name, lock, seed, duration }));
+console.log(`Chaos on ${topologies.join(', ')} for ${time.trim()}, with seed ${seed}`);
+const control = flags.short && perform({ ...runs[0], lock: 'plain', duration: Math.min(duration, 30_000) });
+const results = await Promise.all(runs.map(perform));
+
+const problems = runs
+  .filter((_, index) => !results[index].passed)
+  .map((run) => {
+    const again = `--topology ${run.topology} --seed ${seed} --duration ${duration / 1000}s`;
+    return `Failed: npm run chaos -- ${again}${lock === 'plain' ? ' --lock plain' : ''}`;
+  });
+if (control && !(await control).caught)
+  problems.push(`Failed: the plain lock was not caught, with seed ${seed}`);
+const success = `No violations${control ? ', and the plain lock was caught with two holders' : ''}.`;
+console.log(`\n${problems.join('\n') || success}`);
+process.exitCode = problems.length > 0 ? 1 : 0;

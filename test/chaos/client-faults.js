@@ -1,0 +1,48 @@
+// Faults of one application instance, each aimed at a worker that is at work under a lock. Each fault takes the
+// round's scene, and resolves when it is over.
+const { now, sleep } = require('../support/wait');
+
+async function cutOff({ history, worker, length }, begin, end) {
+  const from = now();
+  begin(worker.route);
+  await sleep(length);
+  end?.(worker.route);
+  worker.route.heal();
+  history.cutOff.push({ worker: worker.name, from, to: now() });
+}
+
+const CLIENT_FAULTS = {
+  'partition a holder': (scene) =>
+    cutOff(
+      scene,
+      (route) => route.blackhole(),
+      (route) => route.cut(),
+    ),
+
+  'deliver its packets late': (scene) => cutOff(scene, (route) => route.blackhole()),
+
+  'deliver its replies late': (scene) => cutOff(scene, (route) => route.hold('replies')),
+
+  async 'slow its network'({ worker, random, length }) {
+    worker.route.delay(random.between(100, 700));
+    await sleep(length);
+    worker.route.heal();
+  },
+
+  async 'cut connections before replies'({ fleet, random, length }) {
+    for (const end = now() + length; now() < end; await sleep(random.between(50, 400))) {
+      const links = random.pick(fleet.workers).route.proxies.flatMap(({ links }) => [...links]);
+      for (const link of links) link.sockets.replies.prependOnceListener('data', () => link.cut());
+    }
+  },
+
+  async 'freeze a holder'({ worker, length }) {
+    worker.pause();
+    await sleep(length);
+    worker.resume();
+  },
+
+  'kill a holder': ({ fleet, worker }) => fleet.replace(worker),
+};
+
+module.exports = { CLIENT_FAULTS };

@@ -1,0 +1,229 @@
+// Faults of Redis, each aimed at the server that has the round's lock. Each fault takes the round's scene,
+// resolves when it is over, and writes into the history what it did that the promises leave out.
+const { now, sleep, until } = require('../support/wait');
+const { hasRole } = require('./topologies');
+const { KEYS, lockKey, STATE_KEYS, TTL } = require('./workload');
+
+const REDIS_KEYS = [...Object.values(KEYS).flat().map(lockKey), ...Object.values(STATE_KEYS)];
+
+/** Holders stay at work until the quiet period is over, so that one whom Redis forgot would be overlapped. */
+const AFTER_RESTART = TTL + 1000;
+const AFTER_FAILOVER = TTL + 3500;
+
+const each = (items, act) => Promise.all(items.map(act));
+const target = ({ topology, key }) => topology.primaryOf(lockKey(key));
+
+/** Records that `server` is about to lose data. Gives a function that ends the span. */
+async function losing({ topology, history }, server) {
+  const homes = topology.primaryOf && (await each(REDIS_KEYS, (key) => topology.primaryOf(key)));
+  const keys = REDIS_KEYS.filter((_, index) => !homes || homes[index] === server);
+  const loss = { keys, from: now(), to: Infinity };
+  history.losses.push(loss);
+  return () => void (loss.to = now());
+}
+
+async function restart(scene, servers, { snapshot = false, downFor = 0 } = {}) {
+  const lost = await losing(scene, servers[0]);
+  await each(servers, (server) => server.kill());
+  await sleep(downFor);
+  await each(servers, (server) => server.start({ snapshot }));
+  lost();
+  await sleep(AFTER_RESTART);
+}
+
+async function pause(servers, length) {
+  for (const server of servers) server.pause();
+  await sleep(length);
+  for (const server of servers) server.resume();
+}
+
+async function takeDown(servers, length) {
+  await each(servers, (server) => server.kill());
+  await sleep(length);
+  await each(servers, (server) => server.start());
+}
+
+async function shard(scene) {
+  const primary = await target(scene);
+  return { primary, replica: await scene.topology.replicaOf(primary) };
+}
+
+const EVERYWHERE = {
+  async 'delete a held key'(scene) {
+    const { topology, history, key } = scene;
+    const servers = topology.primaryOf ? [await target(scene)] : topology.servers;
+    const from = now();
+    await each(servers, ({ client }) => client.del(lockKey(key)));
+    history.deleted.push({ key, from, to: now() });
+    await sleep(scene.length);
+  },
+
+  async 'flush scripts'({ topology }) {
+    for (let times = 0; times < 3; times++) {
+      await each(topology.servers, ({ client }) => client.script('FLUSH'));
+      await sleep(500);
+    }
+  },
+};
+
+const ONE_PRIMARY = {
+  'restart empty': async (scene) => restart(scene, [await target(scene)]),
+};
+
+const SINGLE = {
+  'restart from an old snapshot': (scene) => restart(scene, [scene.topology], { snapshot: true }),
+
+  'stop for a while': (scene) => restart(scene, [scene.topology], { downFor: scene.length }),
+
+  'pause the server': ({ topology, length }) => pause([topology], length),
+
+  async 'run out of memory'(scene) {
+    const { topology: server, history } = scene;
+    const evictions = async () => (await server.info('stats')).evicted_keys;
+    const [before, from] = [await evictions(), now()];
+    await server.client.config('SET', 'maxmemory', 1);
+    await sleep(scene.length);
+    await server.client.config('SET', 'maxmemory', '64mb');
+    if ((await evictions()) !== before)
+      history.losses.push({ keys: Object.values(STATE_KEYS), from, to: now() });
+  },
+};
+
+const FAILOVER = {
+  async 'kill a primary whose replica has everything'(scene) {
+    const { primary, replica } = await shard(scene);
+    await primary.client.client('PAUSE', 10_000, 'WRITE');
+    const { master_repl_offset: offset } = await primary.info('replication');
+    await until(async () => +(await replica.info('replication')).slave_repl_offset >= +offset);
+    await primary.kill();
+    await hasRole(replica, 'master');
+    await primary.start();
+    await sleep(AFTER_FAILOVER);
+  },
+
+  async 'kill a primary whose replica lags'(scene) {
+    const { primary, replica } = await shard(scene);
+    const lost = await losing(scene, primary);
+    await primary.kill();
+    primary.peerProxy.cut();
+    primary.peerProxy.heal();
+    await hasRole(replica, 'master');
+    lost();
+    await primary.start();
+    await sleep(AFTER_FAILOVER);
+  },
+
+  async 'pause a primary until it is deposed'(scene) {
+    const { primary, replica } = await shard(scene);
+    const lost = await losing(scene, primary);
+    primary.pause();
+    await hasRole(replica, 'master');
+    await sleep(scene.length);
+    primary.resume();
+    scene.aftermath.push(hasRole(primary, 'slave').then(lost));
+    await sleep(AFTER_FAILOVER - scene.length);
+  },
+
+  /** The holder and one more keep the old primary, which goes on answering them; the others lose it. */
+  async 'isolate a primary with its holder'(scene) {
+    const { topology, fleet, worker } = scene;
+    const { primary, replica } = await shard(scene);
+    const lost = await losing(scene, primary);
+    const paths = fleet.workers.filter((other) => other !== worker).map(({ route }) => route.to(primary));
+    topology.isolate(primary);
+    for (const path of paths.slice(1)) path.refuse();
+    await hasRole(replica, 'master');
+    await sleep(AFTER_FAILOVER);
+    topology.heal();
+    for (const path of paths) path.heal();
+    scene.aftermath.push(hasRole(primary, 'slave').then(lost));
+  },
+
+  'kill a replica': async (scene) => takeDown([(await shard(scene)).replica], scene.length),
+
+  'pause a replica': async (scene) => pause([(await shard(scene)).replica], scene.length),
+};
+
+const SENTINEL = {
+  'kill a Sentinel': ({ topology, random, length }) => takeDown([random.pick(topology.sentinels)], length),
+
+  async 'fail over by hand'(scene) {
+    const primary = await target(scene);
+    const lost = await losing(scene, primary);
+    const promotion = { from: now(), to: Infinity };
+    scene.history.promoted.push(promotion);
+    await scene.topology.failover();
+    const demoted = hasRole(primary, 'slave').then(() => (promotion.to = now()));
+    scene.aftermath.push(demoted.then(lost));
+    await sleep(AFTER_FAILOVER);
+  },
+};
+
+const CLUSTER = {
+  async 'move a held slot'(scene) {
+    const { topology, random, key, length } = scene;
+    const from = await target(scene);
+    const to = random.pick((await topology.primaries()).filter((primary) => primary !== from));
+    await topology.moveSlot(lockKey(key), to, () => sleep(length / 2));
+  },
+
+  /** The primary stops taking writes first, so nothing is lost and nothing is excused. */
+  async 'hand a shard to its replica'(scene) {
+    const { replica } = await shard(scene);
+    await replica.client.cluster('FAILOVER');
+    await hasRole(replica, 'master');
+    await sleep(AFTER_FAILOVER);
+  },
+};
+
+const some = ({ topology, random }, count) => random.shuffle(topology.servers).slice(0, count);
+
+const QUORUM = {
+  'kill a minority': (scene) => takeDown(some(scene, 2), scene.length),
+  'pause a minority': (scene) => pause(some(scene, 2), scene.length),
+  'pause a majority': (scene) => pause(some(scene, 3), scene.length),
+  'restart a majority empty': (scene) => restart(scene, some(scene, 3)),
+  'restart all from old snapshots': (scene) => restart(scene, scene.topology.servers, { snapshot: true }),
+
+  /** The holder has three servers, the others have three, and the one that they share forgets the holder. */
+  async 'restart the server between two majorities'(scene) {
+    const { topology, fleet, worker } = scene;
+    const [a, b, middle, c, d] = topology.servers;
+    for (const { route } of fleet.workers) {
+      for (const server of route === worker.route ? [c, d] : [a, b]) route.to(server).refuse();
+    }
+    // A lease passes, so that only the holder's own three servers still know of it.
+    await sleep(TTL);
+    await restart(scene, [middle]);
+    for (const { route } of fleet.workers) route.heal();
+  },
+};
+
+const SERVER_FAULTS = {
+  single: { ...EVERYWHERE, ...ONE_PRIMARY, ...SINGLE },
+  sentinel: { ...EVERYWHERE, ...ONE_PRIMARY, ...FAILOVER, ...SENTINEL },
+  cluster: { ...EVERYWHERE, ...ONE_PRIMARY, ...FAILOVER, ...CLUSTER },
+  quorum: { ...EVERYWHERE, ...QUORUM },
+};
+
+async function snapshot({ topology }) {
+  await each(topology.servers, ({ client }) => client.save());
+  await sleep(500);
+}
+
+/** What comes before the round's holders take their locks, so that the data which survives has never seen them. */
+const PRELUDES = {
+  'restart from an old snapshot': snapshot,
+  'restart all from old snapshots': snapshot,
+  async 'kill a primary whose replica lags'(scene) {
+    // Sentinels come through the same proxy; only a replica acknowledges with REPLCONF, once a second.
+    const { peerProxy } = await target(scene);
+    await peerProxy.when('requests', 'REPLCONF', (link) => link.hold('replies'));
+    await sleep(300);
+  },
+};
+
+/** These use the workers' own proxies, so no fault of a client goes with them. */
+const ALONE = ['isolate a primary with its holder', 'restart the server between two majorities'];
+
+module.exports = { ALONE, PRELUDES, SERVER_FAULTS };
