@@ -1,0 +1,136 @@
+import type { Cancellation } from './cancellation.js';
+import { type Desk, GRACE, NO_ANSWER, type Waiter } from './desk.js';
+import { LockBusyError, LockUnavailableError } from './errors.js';
+import { Lease } from './lease.js';
+import { Line } from './line.js';
+import type { Settings } from './options.js';
+import { type Admission, type Failure, HANDOVER_MAX } from './store.js';
+import { now, Timed } from './timed.js';
+
+/** What the claims of one call share. */
+export interface Call {
+  readonly settings: Settings;
+  readonly cancellation: Cancellation | undefined;
+  readonly waitEnd: number;
+  /** Called whenever a claim finds that it has to wait. */
+  queued(): void;
+}
+
+/** One claim, from its first request until it is granted or gives up. */
+export class Attempt extends Timed implements Waiter {
+  readonly limit: number;
+  readonly ttl: number;
+  readonly fixed: boolean;
+  active = true;
+  private line: Line | undefined = undefined;
+  private asking = false;
+  private askAgain = false;
+  /** The store may hold a place or a grant for it. */
+  private known = false;
+  private failure: Failure | undefined = undefined;
+  private giveUpAt: number;
+  private readonly unwatch: (() => void) | undefined;
+
+  constructor(
+    private readonly desk: Desk,
+    private readonly call: Call,
+    readonly key: string,
+    readonly id: string,
+    private readonly waitEnd: number,
+    private readonly resolve: (lease: Lease) => void,
+    private readonly reject: (error: unknown) => void,
+  ) {
+    super();
+    this.limit = call.settings.limit;
+    this.ttl = call.settings.ttl;
+    this.fixed = !call.settings.renew;
+    this.giveUpAt = call.waitEnd + GRACE;
+    this.unwatch = call.cancellation?.watch((reason) => this.fail(reason));
+    desk.waiters.set(id, this);
+    this.wakeAt(waitEnd > now() ? waitEnd : this.giveUpAt);
+    this.ask();
+  }
+
+  ask(): void {
+    if (!this.active) return;
+    this.askAgain = this.asking;
+    if (this.asking) return;
+    this.asking = true;
+    const sentAt = now();
+    // The last try also leaves the queue, so its answer is final either way.
+    const last = sentAt >= this.waitEnd;
+    this.desk.store.acquire(this, !last, (answer) => {
+      this.asking = false;
+      if (this.active) this.hear(answer, sentAt, last);
+    });
+  }
+
+  wake(): void {
+    const time = now();
+    if (time < this.giveUpAt) {
+      this.wakeAt(this.giveUpAt);
+      this.ask();
+    } else if (time > this.giveUpAt + 100) {
+      // This process stalled, not Redis: its answer may be waiting in the socket.
+      this.giveUpAt = time + 250;
+      this.wakeAt(this.giveUpAt);
+      this.ask();
+    } else this.refuse(this.failure?.cause ?? NO_ANSWER);
+  }
+
+  handedOver(token: number, after: number | undefined): void {
+    const span = Math.min(this.ttl, HANDOVER_MAX);
+    // A fixed lease is promised whole, and asking again starts it anew.
+    if (after === undefined || this.fixed || !fresh(after, span)) this.ask();
+    else this.enter(this.id, token, after, span, false);
+  }
+
+  refuse(cause: Error): void {
+    this.fail(new LockUnavailableError(this.key, cause, Math.max(this.failure?.retryIn ?? 0, 1000)));
+  }
+
+  private hear(answer: Admission | Failure, sentAt: number, last: boolean): void {
+    this.known = answer.status === 'unavailable' ? this.known || answer.sent : answer.status !== 'busy';
+    this.failure = answer.status === 'unavailable' ? answer : undefined;
+    if (answer.status === 'granted') {
+      if (fresh(sentAt, this.ttl)) this.enter(answer.id ?? this.id, answer.token, sentAt, this.ttl, true);
+      else this.ask();
+    } else if (answer.status === 'forced') {
+      this.refuse(new Error('the lock was released by force before the work began'));
+    } else if (answer.status === 'busy' && last) {
+      this.fail(new LockBusyError(this.key, answer.retryAfter));
+    } else if (answer.status === 'unavailable' && last) {
+      if (now() + answer.retryIn >= this.giveUpAt) this.refuse(answer.cause);
+      else this.wakeAt(now() + answer.retryIn);
+    } else {
+      if (answer.status !== 'unavailable') this.call.queued();
+      (this.line ??= Line.of(this.desk, this.key)).stay(this, answer);
+      if (this.askAgain) this.ask();
+    }
+  }
+
+  private enter(id: string, token: number, from: number, span: number, unannounced: boolean): void {
+    this.finish(unannounced);
+    this.resolve(new Lease(this.desk, this, id, token, from, span));
+  }
+
+  private fail(error: unknown): void {
+    if (!this.active) return;
+    this.finish(false);
+    if (this.known || this.asking) void this.desk.release(this);
+    this.reject(error);
+  }
+
+  private finish(unannounced: boolean): void {
+    this.active = false;
+    this.sleep();
+    this.unwatch?.();
+    this.desk.waiters.delete(this.id);
+    this.line?.leave(this, unannounced);
+  }
+}
+
+/** A grant that arrives late may be about to pass to someone else, or have done so. */
+function fresh(from: number, span: number): boolean {
+  return now() - from < span / 2;
+}

@@ -1,0 +1,43 @@
+export type Cancel = (reason: unknown) => void;
+
+/** A reason to stop waiting. Lighter than an `AbortSignal`, which costs too much to make for each request. */
+export interface Cancellation {
+  throwIfCancelled(): void;
+  /** Gives the function that stops watching. */
+  watch(cancel: Cancel): () => void;
+}
+
+const watchers = new WeakMap<AbortSignal, Set<Cancel>>();
+
+function relay(this: AbortSignal): void {
+  for (const cancel of watchers.get(this) ?? []) cancel(this.reason);
+}
+
+/** However many calls share a signal, it carries one listener. */
+export function fromSignal(signal: AbortSignal): Cancellation {
+  return {
+    throwIfCancelled: () => signal.throwIfAborted(),
+    watch(cancel) {
+      const all = watchers.get(signal) ?? new Set();
+      watchers.set(signal, all.add(cancel));
+      if (all.size === 1) signal.addEventListener('abort', relay);
+      return () => {
+        if (all.delete(cancel) && all.size === 0) signal.removeEventListener('abort', relay);
+      };
+    },
+  };
+}
+
+export function either(one?: Cancellation, other?: Cancellation): Cancellation | undefined {
+  if (!one || !other) return one ?? other;
+  return {
+    throwIfCancelled() {
+      one.throwIfCancelled();
+      other.throwIfCancelled();
+    },
+    watch(cancel) {
+      const stops = [one.watch(cancel), other.watch(cancel)];
+      return () => stops.forEach((stop) => stop());
+    },
+  };
+}

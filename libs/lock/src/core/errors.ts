@@ -1,0 +1,82 @@
+import { HttpException } from '@nestjs/common';
+
+/** Tells the errors apart on any transport. */
+export type LockErrorCode = 'LOCK_BUSY' | 'LOCK_UNAVAILABLE' | 'RATE_LIMITED' | 'LOCK_LOST' | 'LOCK_DEADLOCK';
+
+/** The base of every lock error. Its message reaches clients, so `key` and `cause` are kept out of it. */
+export class LockError extends HttpException {
+  /** For logs. */
+  declare readonly key: string;
+
+  constructor(
+    readonly code: LockErrorCode,
+    status: number,
+    message: string,
+    key: string,
+    cause?: unknown,
+  ) {
+    super({ statusCode: status, message, code }, status);
+    conceal(this, 'key', key);
+    conceal(this, 'cause', cause);
+  }
+}
+
+/** The wait ended while others held the lock. HTTP 409. */
+export class LockBusyError extends LockError {
+  constructor(
+    key: string,
+    /** Milliseconds left of the present holder's lease. */
+    readonly retryAfter: number,
+  ) {
+    super('LOCK_BUSY', 409, 'Failed to acquire lock', key);
+  }
+}
+
+/** Redis gave no safe answer, and the work did not run. HTTP 503. */
+export class LockUnavailableError extends LockError {
+  constructor(
+    key: string,
+    cause?: unknown,
+    /** Milliseconds after which a retry makes sense. */
+    readonly retryAfter: number = 1000,
+  ) {
+    super('LOCK_UNAVAILABLE', 503, 'Lock service unavailable', key, cause);
+  }
+}
+
+/** The call is over its rate limit. HTTP 429. */
+export class RateLimitError extends LockError {
+  constructor(
+    key: string,
+    /** Milliseconds until a call would be allowed. */
+    readonly retryAfter: number,
+  ) {
+    super('RATE_LIMITED', 429, 'Too many requests', key);
+  }
+}
+
+/** The work ran, but its lock was lost, forced or past `maxHold` first. Also `signal.reason`. HTTP 500. */
+export class LockLostError extends LockError {
+  /** What the work returned. */
+  declare readonly result: unknown;
+
+  constructor(key: string, cause?: unknown, result?: unknown) {
+    super('LOCK_LOST', 500, 'The lock was lost before the work ended', key, cause);
+    conceal(this, 'result', result);
+  }
+}
+
+/** The wait ended, and the holder is the caller's own call chain. HTTP 500. */
+export class LockDeadlockError extends LockError {
+  constructor(key: string) {
+    const message =
+      'This call waited for a lock that its own call chain holds. ' +
+      'Pass `reentrant: true` to join it; a reader cannot become a writer';
+    super('LOCK_DEADLOCK', 500, message, key);
+  }
+}
+
+/** Not enumerable, so that a filter which serializes the whole error sends none of these. */
+function conceal(error: Error, name: string, value: unknown): void {
+  Object.defineProperty(error, name, { value, enumerable: false, writable: true, configurable: true });
+}

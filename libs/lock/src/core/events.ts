@@ -1,0 +1,28 @@
+import { channel } from 'node:diagnostics_channel';
+
+/** The message on each `nestjs-locked:*` diagnostics channel. */
+export interface LockEvent {
+  /** The first key of the call. */
+  key: string;
+  keys: readonly string[];
+  /** `Class.method` for a decorator, else the `LockService` method. Never filled in, so fit for a metric label. */
+  label: string;
+  /** From `granted` on. */
+  id?: string;
+  token?: number;
+  /** Milliseconds waited: on `granted`, `busy` and `unavailable`. */
+  waited?: number;
+  /** Milliseconds held: on `released` and `lost`. */
+  held?: number;
+  /** On `busy`, `unavailable` and `lost`, and on `released` after a loss. */
+  error?: Error;
+}
+
+export const channels = {
+  waiting: channel('nestjs-locked:waiting'),
+  granted: channel('nestjs-locked:granted'),
+  busy: channel('nestjs-locked:busy'),
+  unavailable: channel('nestjs-locked:unavailable'),
+  released: channel('nestjs-locked:released'),
+  lost: channel('nestjs-locked:lost'),
+};

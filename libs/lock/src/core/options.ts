@@ -1,0 +1,76 @@
+import { choice, count, duration, type Duration, flag, knownOptions, leaseLength, refuse } from './values.js';
+
+/** The options for which the module can set defaults. */
+export interface LockDefaults {
+  /** The lease: how long a dead holder blocks others. Renewed while the work runs. Default 10 s. */
+  ttl?: Duration;
+  /** How long to queue: `0` tries once, `Infinity` never gives up. Default 5 s. */
+  wait?: Duration;
+  /** After this long the signal fires and renewal stops. No limit by default. */
+  maxHold?: Duration;
+  /** Lets the call join a lock that its own call chain holds. Default `false`. */
+  reentrant?: boolean;
+}
+
+/** The options of one locked call. */
+export interface LockOptions extends LockDefaults {
+  /** `false` gives a fixed lease, which another process can end with `release(key, id)`. Default `true`. */
+  renew?: boolean;
+  /** Cancels the wait, which rejects with the signal's reason. */
+  signal?: AbortSignal;
+  /** Readers share the lock with each other. Default `'write'`. */
+  mode?: 'read' | 'write';
+  /** Admits this many holders at once. Default 1. */
+  limit?: number;
+}
+
+export interface Settings {
+  readonly ttl: number;
+  readonly wait: number;
+  readonly maxHold: number;
+  readonly reentrant: boolean;
+  readonly renew: boolean;
+  readonly limit: number;
+  readonly signal: AbortSignal | undefined;
+}
+
+export const DEFAULTS: Settings = {
+  ttl: 10_000,
+  wait: 5000,
+  maxHold: Infinity,
+  reentrant: false,
+  renew: true,
+  limit: 1,
+  signal: undefined,
+};
+
+export const DEFAULT_NAMES = ['ttl', 'wait', 'maxHold', 'reentrant'];
+export const OPTION_NAMES = [...DEFAULT_NAMES, 'renew', 'signal', 'mode', 'limit'];
+
+export function settle(base: Settings, options: LockOptions | undefined, names = OPTION_NAMES): Settings {
+  if (options === undefined) return base;
+  knownOptions(options, names);
+  const { ttl, wait, maxHold, reentrant, renew, signal } = options;
+  if (signal != null && typeof signal.addEventListener !== 'function')
+    refuse('signal', signal, 'an AbortSignal');
+  return {
+    ttl: ttl == null ? base.ttl : leaseLength(ttl),
+    wait: wait == null ? base.wait : duration('wait', wait),
+    maxHold:
+      maxHold == null ? base.maxHold : duration('maxHold', maxHold) || refuse('maxHold', maxHold, 'above 0'),
+    reentrant: reentrant == null ? base.reentrant : flag('reentrant', reentrant),
+    renew: renew == null ? true : flag('renew', renew),
+    limit: admission(options),
+    signal: signal ?? undefined,
+  };
+}
+
+function admission({ mode, limit }: LockOptions): number {
+  if (limit != null && (mode == null || !reads(mode))) return count('limit', limit);
+  if (limit != null) refuse('limit', limit, "left out with `mode: 'read'`, which admits any number");
+  return mode != null && reads(mode) ? Infinity : 1;
+}
+
+function reads(mode: unknown): boolean {
+  return choice('mode', mode, ['read', 'write']) === 'read';
+}
