@@ -1,0 +1,174 @@
+import { describe } from '../../core/log.js';
+import type {
+  Admission,
+  Answer,
+  Claim,
+  Feature,
+  Grant,
+  LockState,
+  RateLimitResult,
+  RateRequest,
+  Reply,
+  Standing,
+  StoreHost,
+  StoreSession,
+  TurnRequest,
+} from '../../core/store.js';
+import { failure } from '../../core/store.js';
+import { Alarm, detached, now, until } from '../../core/timed.js';
+import { type Context, type Operation, SetupError } from './context.js';
+import { Names } from './names.js';
+import * as read from './operations.js';
+import { Request } from './operations.js';
+import { LOCKS } from './scripts/locks.js';
+import { RECIPES } from './scripts/recipes.js';
+import { scan } from './sweep.js';
+import type { Target } from './target.js';
+import type { Topology } from './topology.js';
+
+const START_LIMIT = 5000;
+const WATCH_EVERY = 500;
+
+export interface RedisSettings {
+  readonly prefix: string;
+  readonly allowEviction: boolean;
+  /** What the log calls it. */
+  readonly name: string;
+}
+
+/** Locks on one Redis: a single server, a primary under Sentinel, or a Cluster. */
+export class RedisSession implements StoreSession, Context {
+  readonly lacks: readonly Feature[] = [];
+  readonly names: Names;
+  readonly allowEviction: boolean;
+  private topology: Topology | undefined;
+  private readonly watch = new Alarm(() => this.report());
+  private troubled = false;
+  private reported = false;
+  private closed = false;
+
+  constructor(
+    readonly host: StoreHost,
+    private readonly target: Target,
+    private readonly settings: RedisSettings,
+  ) {
+    this.names = new Names(target.keyPrefix + settings.prefix);
+    this.allowEviction = settings.allowEviction;
+  }
+
+  async open(): Promise<void> {
+    const topology = (this.topology = detached(() => this.target.connect(this)));
+    const end = now() + START_LIMIT;
+    const fault = (): Error | undefined => this.problems().find((problem) => problem instanceof SetupError);
+    const settled = (): boolean =>
+      !topology.gap() &&
+      topology.servers().every((server) => server.ready || now() + server.quietFor() > end);
+    await until(() => this.closed || fault() !== undefined || settled(), START_LIMIT);
+    if (this.closed) return;
+    const error = fault();
+    if (error) {
+      this.close();
+      throw error;
+    }
+    this.troubled = true;
+    this.report();
+  }
+
+  close(): void {
+    this.closed = true;
+    this.watch.sleep();
+    this.topology?.close();
+  }
+
+  problem(): Error | undefined {
+    return this.problems()[0];
+  }
+
+  identity(): string | undefined {
+    return this.topology?.servers()[0]?.identity;
+  }
+
+  submit(operation: Operation): void {
+    const server = this.topology?.route(operation.key);
+    if (server) server.submit(operation);
+    else
+      new Alarm(() =>
+        operation.fail(failure(this.problem() ?? new Error('its slot has no primary'), false)),
+      ).in(25);
+  }
+
+  acquire(claim: Claim, queue: boolean, reply: Reply<Admission>): void {
+    const what = `acquire ${read.terms(claim, claim.ttl)} ${queue ? 1 : 0}`;
+    this.submit(
+      new Request(LOCKS, this.names.lock(claim.key), what, claim.id, read.admission, reply, true, claim),
+    );
+  }
+
+  renew(grant: Grant, ttl: number, reply: Reply<Standing>): void {
+    const what = `renew ${read.terms(grant, ttl)} ${grant.token}`;
+    this.submit(
+      new Request(LOCKS, this.names.lock(grant.key), what, grant.id, read.renewal, reply, false, grant),
+    );
+  }
+
+  release({ key, id }: Claim, reply: Reply<Standing>): void {
+    this.submit(new Request(LOCKS, this.names.lock(key), 'release', id, read.standing, reply));
+  }
+
+  evict(key: string, id: string, reply: Reply<Answer<boolean>>): void {
+    this.submit(new Request(LOCKS, this.names.lock(key), 'evict', id, read.found, reply));
+  }
+
+  force(key: string, reply: Reply<Answer<boolean>>): void {
+    this.submit(new Request(LOCKS, this.names.lock(key), 'force', '', read.found, reply));
+  }
+
+  inspect(key: string, reply: Reply<Answer<LockState>>): void {
+    this.submit(new Request(LOCKS, this.names.lock(key), 'inspect', '', read.lockState, reply));
+  }
+
+  async *keys(prefix: string): AsyncIterable<string> {
+    const gap = this.topology?.gap();
+    if (gap) throw gap;
+    // SCAN may give a name twice.
+    const seen = new Set<string>();
+    for (const { connection } of this.topology?.servers() ?? []) {
+      for await (const page of scan(connection, this.names.pattern(prefix), 'TYPE', 'hash')) {
+        for (const key of page.map((name) => this.names.keyOf(name))) {
+          if (key?.startsWith(prefix) && seen.size < seen.add(key).size) yield key;
+        }
+      }
+    }
+  }
+
+  rate({ key, id, limit, per }: RateRequest, reply: Reply<Answer<RateLimitResult>>): void {
+    const what = `rate ${per} ${limit} 0`;
+    this.submit(new Request(RECIPES, this.names.rate(key, per), what, id, read.rateVerdict, reply, true));
+  }
+
+  turn({ key, id, per, slack, tick }: TurnRequest, reply: Reply<Answer<boolean>>): void {
+    const what = `turn ${per} ${slack} ${tick}`;
+    this.submit(new Request(RECIPES, this.names.once(key), what, id, read.turnVerdict, reply, true));
+  }
+
+  private problems(): Error[] {
+    if (!this.topology) return [new Error('not connected yet')];
+    const all = [this.topology.gap(), ...this.topology.servers().map((server) => server.problem())];
+    return all.filter((problem) => problem !== undefined);
+  }
+
+  /** Logs trouble that was there at two looks running, and its end. A blip goes unsaid. */
+  private report(): void {
+    const problem = this.problem();
+    const { name } = this.settings;
+    if (problem && this.troubled && !this.reported) {
+      this.reported = true;
+      this.host.log.write('error', `${name} down`, `${name} is unavailable for locks: ${describe(problem)}`);
+    } else if (!problem && this.reported) {
+      this.reported = false;
+      this.host.log.write('log', `${name} up`, `${name} is back, and grants locks again`);
+    }
+    this.troubled = problem !== undefined;
+    this.watch.in(WATCH_EVERY);
+  }
+}

@@ -1,0 +1,60 @@
+import { createHash } from 'node:crypto';
+
+export interface Script {
+  readonly text: string;
+  readonly sha: string;
+}
+
+export function script(text: string): Script {
+  return { text, sha: createHash('sha1').update(text).digest('hex') };
+}
+
+/** The second element of a batch's reply. */
+export const Batch = { Ran: 0, Checked: 1, Late: 2, Changed: 3 } as const;
+
+/** Replies to one operation. A grant is its token, an error is its text, and `Foreign` comes with a PTTL. */
+export const Code = {
+  Ok: 0,
+  Gone: -1,
+  Forced: -2,
+  Quiet: -3,
+  Again: -4,
+  Contended: -5,
+  Foreign: -6,
+} as const;
+
+/** The first element of a reply that also carries a time. */
+export const Wait = { Queued: 1, Fresh: 2, Busy: 3 } as const;
+
+/** Opens every script that runs a batch of operations. */
+export const PRELUDE = `
+-- KEYS[i] is the key of operation i; ARGV[4 + 2i] says what to do, and ARGV[5 + 2i] is its claim id.
+-- ARGV[1]  when the client sent this, on its own clock; only echoed and compared
+-- ARGV[2]  the time after which the client will have given up on this batch
+-- ARGV[3]  the time until which the server's history need not be checked again
+-- ARGV[4]  the start of the master_replid that the client knows, or '' if it may not read INFO
+-- ARGV[5]  flags (e: keys may expire, p: they must not), the end of the quiet period (0 if none),
+--          and the client's id, owner and channel
+-- Gives { now, state, reply 1, ..., reply n, then the numbers of operations that left work undone }.
+local call, KEYS, ARGV = redis.call, KEYS, ARGV
+local time = call('TIME')
+local micros = time[1] * 1000000 + time[2]
+local now = (micros - micros % 1000) / 1000
+local replies = { now, ${Batch.Ran} }
+if now > ARGV[2] + 0 then return { now, ${Batch.Late} } end
+if now > ARGV[3] + 0 or now < ARGV[3] - 1000 then
+  local info = ARGV[4] ~= '' and call('INFO', 'replication')
+  if info and not string.find(info, 'master_replid:' .. ARGV[4], 1, true) then return { now, ${Batch.Changed} } end
+  replies[2] = ${Batch.Checked}
+end
+local mode, _, quietDigit = string.byte(ARGV[5], 1, 3)
+local expires, quiet = mode == 101, quietDigit ~= 48
+`;
+
+/** Runs `perform(key, what, id, number)` for each operation, so that one's error is not the batch's. */
+export const EACH_OPERATION = `
+for number = 1, #KEYS do
+  local ok, reply = pcall(perform, KEYS[number], ARGV[4 + 2 * number], ARGV[5 + 2 * number], number)
+  replies[2 + number] = ok and reply or type(reply) == 'table' and reply.err or tostring(reply)
+end
+`;
