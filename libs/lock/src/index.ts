@@ -1,0 +1,27 @@
+export {
+  LockBusyError,
+  LockDeadlockError,
+  LockError,
+  type LockErrorCode,
+  LockLostError,
+  LockUnavailableError,
+  RateLimitError,
+} from './core/errors.js';
+export type { LockEvent } from './core/events.js';
+export type { Lock, LockedWork } from './core/lock.js';
+export type { LockDefaults, LockOptions } from './core/options.js';
+export type { LockHolder, LockState, RateLimitResult } from './core/store.js';
+export type { Duration } from './core/values.js';
+export { LockHealthIndicator } from './nest/lock.health.js';
+export { LockInterceptor } from './nest/lock.interceptor.js';
+export { LockModule } from './nest/lock.module.js';
+export { type ListedLock, type LockKey, LockService } from './nest/lock.service.js';
+export { Locked, type LockedOptions } from './nest/locked.decorator.js';
+export type { LockModuleOptions } from './nest/module-options.js';
+export { RateLimited } from './nest/rate-limited.decorator.js';
+export { RunOnce } from './nest/run-once.decorator.js';
+export type { Leadership } from './recipes/leader.js';
+export type { RateLimitOptions } from './recipes/rate-limit.js';
+export type { RunOnceOptions, RunOnceResult } from './recipes/run-once.js';
+export { MemoryLockStore } from './stores/memory-store.js';
+export type { RedisTarget } from './stores/redis/target.js';

@@ -1,0 +1,53 @@
+import {
+  type BeforeApplicationShutdown,
+  Inject,
+  Injectable,
+  type OnApplicationShutdown,
+  type OnModuleInit,
+} from '@nestjs/common';
+import { MetadataScanner, ModulesContainer } from '@nestjs/core';
+import { classRules, prepareClass } from './decorate.js';
+import { LockService } from './lock.service.js';
+import { documentResponses } from './swagger.js';
+
+/** Ties the service to the application's start and end, and finds the classes that use the decorators. */
+@Injectable()
+export class LockLifecycle implements OnModuleInit, BeforeApplicationShutdown, OnApplicationShutdown {
+  constructor(
+    @Inject(LockService) private readonly locks: LockService,
+    @Inject(ModulesContainer) private readonly modules: ModulesContainer,
+  ) {
+    for (const module of modules.values()) {
+      // Nest starts the most distant module first and stops it last, so other modules' hooks can use locks.
+      if (module.providers.has(LockLifecycle)) module.distance = Infinity;
+      // Here, because a Swagger document is made before any hook runs.
+      for (const { metatype } of module.controllers.values()) {
+        const prototype = metatype?.prototype as Record<string, object>;
+        if (classRules(prototype).length === 0) continue;
+        for (const name of new MetadataScanner().getAllMethodNames(prototype))
+          documentResponses(prototype[name]);
+      }
+    }
+  }
+
+  async onModuleInit(): Promise<void> {
+    for (const module of this.modules.values()) {
+      for (const { metatype, instance } of [...module.controllers.values(), ...module.providers.values()]) {
+        prepareClass(metatype?.prototype as object | undefined, this.locks.locker);
+        // Nest injects nothing into what `useFactory` and `useValue` give.
+        if (typeof instance !== 'object' || instance === null) continue;
+        if (classRules(Object.getPrototypeOf(instance) as object | null).length > 0)
+          this.locks.bind(instance);
+      }
+    }
+    await this.locks.start();
+  }
+
+  beforeApplicationShutdown(): Promise<void> {
+    return this.locks.drain();
+  }
+
+  onApplicationShutdown(): Promise<void> {
+    return this.locks.close();
+  }
+}

@@ -1,0 +1,43 @@
+import type { ServerResponse } from 'node:http';
+import { type CallHandler, type ExecutionContext, Injectable, type NestInterceptor } from '@nestjs/common';
+import { catchError, type Observable, throwError } from 'rxjs';
+import { within } from '../core/chain.js';
+import { LockError } from '../core/errors.js';
+import { HttpCall } from './http-call.js';
+import { BadKeyException } from './key-template.js';
+import { rulesOf } from './metadata.js';
+import { rpcException, wsException } from './optional.cjs';
+
+/**
+ * Adds what only the transport knows: it cancels the wait when an HTTP client leaves, sends `Retry-After`, and
+ * gives RPC, WebSocket and GraphQL callers the error's `code`. The decorators bind it. It never holds a lock:
+ * it runs before the pipes, and an outer interceptor can end it while the method is still running.
+ */
+@Injectable()
+export class LockInterceptor implements NestInterceptor {
+  intercept(context: ExecutionContext, next: CallHandler): Observable<unknown> {
+    const type = context.getType<string>();
+    if (type !== 'http')
+      return next.handle().pipe(catchError((error) => throwError(() => shape(error, type))));
+    const response = context.getArgByIndex<ServerResponse & { raw?: ServerResponse }>(1);
+    return within(new HttpCall(rulesOf(context.getHandler()), response.raw ?? response), proceed, next);
+  }
+}
+
+function proceed(next: CallHandler): Observable<unknown> {
+  return next.handle();
+}
+
+function shape(error: unknown, transport: string): unknown {
+  if (!(error instanceof LockError || error instanceof BadKeyException)) return error;
+  const { message } = error;
+  const details = {
+    code: error instanceof LockError ? error.code : 'BAD_REQUEST',
+    ...('retryAfter' in error && { retryAfter: error.retryAfter }),
+  };
+  // Not the HttpException itself, whose code Nest's Apollo driver would replace.
+  if (transport === 'graphql')
+    return Object.assign(new Error(message, { cause: error }), { extensions: details });
+  const Wrapper = transport === 'ws' ? wsException() : rpcException();
+  return Wrapper ? new Wrapper({ status: 'error', message, ...details }) : error;
+}

@@ -1,0 +1,92 @@
+import { from, isObservable, lastValueFrom, mergeMap, Observable, of } from 'rxjs';
+import { within } from '../core/chain.js';
+import type { Hold } from '../core/hold.js';
+import type { Locker } from '../core/locker.js';
+import { Alarm } from '../core/timed.js';
+import { metadataOf, type Site } from './decorate.js';
+
+/** How long a stream that came out of a promise keeps its lock for a subscriber. */
+const SUBSCRIBER_WAIT = 100;
+
+/** What a caller expects back from the method. `'either'`: its declaration does not say. */
+export type Returns = 'promise' | 'stream' | 'either';
+
+export function returnsOf(site: Site): Returns {
+  const declared = Reflect.getMetadata('design:returntype', site.prototype, site.name) as
+    { prototype?: object } | undefined;
+  if (declared === Promise) return 'promise';
+  return declared?.prototype && 'subscribe' in declared.prototype ? 'stream' : 'either';
+}
+
+export function isEventStream(site: Site): boolean {
+  return Boolean(metadataOf(site, '__sse__'));
+}
+
+/** Gives the result of `start` in the form that the method's callers expect. */
+export function deliver(returns: Returns, start: () => Promise<unknown>): unknown {
+  if (returns === 'promise') return start();
+  const flatten = mergeMap((result) => (isObservable(result) ? result : of(result)));
+  if (returns === 'stream')
+    return new Observable((subscriber) => from(start()).pipe(flatten).subscribe(subscriber));
+  const promise = start();
+  const stream = from(promise).pipe(flatten);
+  const { pipe, subscribe, forEach } = stream;
+  return Object.assign(promise, {
+    pipe: pipe.bind(stream),
+    subscribe: subscribe.bind(stream),
+    forEach: forEach.bind(stream),
+  });
+}
+
+/** Runs a stream to its end, for a caller that wants one answer and must not be able to cut the work short. */
+export function drained(result: unknown): unknown {
+  if (result instanceof Promise)
+    return result.then((value) => (isObservable(value) ? drained(value) : value));
+  return isObservable(result) ? lastValueFrom(result, { defaultValue: undefined }) : result;
+}
+
+/**
+ * Stretches `held` over the first subscription to `source`. If none comes soon the lock is released,
+ * and any later subscription takes it anew.
+ */
+export function spanned(
+  locker: Locker,
+  source: Observable<unknown>,
+  held: Hold,
+  acquire: () => Promise<Hold>,
+): Observable<unknown> {
+  let spare: Hold | undefined = held;
+  const unused = new Alarm(() => {
+    void spare?.release();
+    spare = undefined;
+  }).in(SUBSCRIBER_WAIT);
+
+  return new Observable((subscriber) => {
+    const follow = (hold: Hold): Promise<void> =>
+      new Promise((resolve, reject) => {
+        const { signal } = hold;
+        signal.throwIfAborted();
+        if (subscriber.closed) return resolve();
+        const inner = source.subscribe({
+          next: (value) => subscriber.next(value),
+          error: reject,
+          complete: resolve,
+        });
+        const stop = (): void => {
+          inner.unsubscribe();
+          resolve();
+        };
+        signal.addEventListener('abort', stop);
+        subscriber.add(() => within(hold, stop, undefined));
+      });
+    const taken = spare ? Promise.resolve(spare) : acquire();
+    spare = undefined;
+    unused.sleep();
+    taken
+      .then((hold) => locker.run(hold, () => follow(hold)))
+      .then(
+        () => subscriber.complete(),
+        (error: unknown) => subscriber.error(error),
+      );
+  });
+}
