@@ -1,0 +1,36 @@
+import { Cluster } from 'ioredis';
+import { LockService } from '../nest/lock.service.js';
+import { fromUrl } from '../stores/redis/target.js';
+import type { LockModuleOptions } from '../nest/module-options.js';
+
+export interface Place {
+  urls: string[];
+  prefix?: string;
+  /** The primary's name, where the URLs are Sentinels'. */
+  sentinel?: string;
+}
+
+/** Connects to a server, to the Cluster that it is part of, to the primary that Sentinels name, or to a quorum. */
+export async function connect({ urls, prefix, sentinel }: Place): Promise<LockService> {
+  // A short `ttl`, so that looking at a server does not lengthen its next quiet period.
+  const start = async (where: LockModuleOptions): Promise<LockService> => {
+    const locks = new LockService({ ...where, prefix, allowEviction: true, ttl: 100 });
+    await locks.start();
+    return locks;
+  };
+  const all = urls.map((url) => fromUrl('--url', url));
+  const { host, port, username, password, tls } = all[0];
+  if (sentinel) {
+    const sentinels = all.map((each) => ({ host: each.host, port: each.port }));
+    const secure = { sentinelTLS: tls, enableTLSForSentinelMode: Boolean(tls) };
+    const login = { sentinelUsername: username, sentinelPassword: password };
+    return start({ redis: { ...all[0], ...secure, ...login, sentinels, name: sentinel } });
+  }
+  if (all.length > 1) return start({ quorum: all });
+  return start({ redis: all[0] }).catch((error: Error) => {
+    if (!error.message.includes('is part of a Redis Cluster')) throw error;
+    return start({
+      redis: new Cluster([{ host, port }], { lazyConnect: true, redisOptions: { username, password, tls } }),
+    });
+  });
+}
