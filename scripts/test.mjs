@@ -1,14 +1,12 @@
 // `npm test [-- jest arguments]`. With --package it runs the slower tests of the packed library instead.
-import { existsSync } from 'node:fs';
-import { join } from 'node:path';
 import { installHint } from './lib/server-binaries.mjs';
-import { buildDemo, fail, prepare, root, runNode } from './setup.mjs';
+import { buildDemo, fail, prepare, runNode } from './setup.mjs';
 
 const args = process.argv.slice(2);
 const packaged = args.includes('--package');
 
 await prepare();
-if (existsSync(join(root, 'nest-cli.json'))) buildDemo();
+buildDemo();
 
 if (!packaged && !process.env.VALKEY_SERVER) {
   if (process.env.CI === 'true') fail(`CI must run the Valkey tests too. ${installHint('valkey')}`);

@@ -1,0 +1,56 @@
+import { RedisModule, RedisService } from '@liaoliaots/nestjs-redis';
+import { type DynamicModule, Module, type ModuleMetadata } from '@nestjs/common';
+import { ScheduleModule } from '@nestjs/schedule';
+import { LockModule, MemoryLockStore } from 'nestjs-locked';
+import { Database, MemoryDatabase, RedisDatabase } from './database';
+import { FamilyController } from './examples/family.controller';
+import { JobsController } from './examples/jobs.controller';
+import { JobsService } from './examples/jobs.service';
+import { LockController } from './examples/lock.controller';
+import { SETTINGS, type Settings } from './settings';
+import { RaceController } from './shop/race.controller';
+import { ShopController } from './shop/shop.controller';
+
+/** Short, so that Ctrl-C does not wait long for a request with a large `hold`. */
+const shutdownTimeout = '2s';
+
+@Module({
+  imports: [ScheduleModule.forRoot()],
+  controllers: [LockController, FamilyController, JobsController, ShopController, RaceController],
+  providers: [JobsService],
+})
+export class DemoModule {
+  static with(settings: Settings): DynamicModule {
+    const { imports, providers = [] } = settings.redisUrl ? onRedis(settings.redisUrl) : inMemory();
+    return {
+      module: DemoModule,
+      imports,
+      providers: [...providers, { provide: SETTINGS, useValue: settings }],
+    };
+  }
+}
+
+function onRedis(url: string): ModuleMetadata {
+  return {
+    imports: [
+      RedisModule.forRoot({
+        readyLog: false,
+        errorLog: false,
+        // LockModule reports an outage once; this client would report every attempt to reconnect.
+        config: { url, maxRetriesPerRequest: 1, onClientCreated: (client) => client.on('error', () => {}) },
+      }),
+      LockModule.forRootAsync({
+        inject: [RedisService],
+        useFactory: (redis: RedisService) => ({ redis: redis.getOrThrow(), shutdownTimeout }),
+      }),
+    ],
+    providers: [{ provide: Database, useClass: RedisDatabase }],
+  };
+}
+
+function inMemory(): ModuleMetadata {
+  return {
+    imports: [LockModule.forRoot({ store: new MemoryLockStore(), shutdownTimeout })],
+    providers: [{ provide: Database, useClass: MemoryDatabase }],
+  };
+}

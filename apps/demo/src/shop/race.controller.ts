@@ -1,0 +1,75 @@
+import { randomUUID } from 'node:crypto';
+import { setTimeout } from 'node:timers/promises';
+import { format } from 'node:url';
+import {
+  BadGatewayException,
+  Controller,
+  HttpException,
+  Inject,
+  ParseBoolPipe,
+  Post,
+  Query,
+  Req,
+} from '@nestjs/common';
+import type { Request } from 'express';
+import { Database } from '../database';
+import { SETTINGS, type Settings } from '../settings';
+import { WholeNumberPipe } from '../whole-number.pipe';
+import type { Purchase } from './shop.controller';
+
+const ARRIVAL_GAP_MS = 15;
+
+/** Times are milliseconds from the start of the race. */
+interface Buyer extends Purchase {
+  asked: number;
+}
+
+interface Race {
+  store: 'redis' | 'memory';
+  stock: number;
+  sold: number;
+  buyers: Buyer[];
+}
+
+/** Plays the crowd for the page. A browser would send only six requests to a host at a time. */
+@Controller('race')
+export class RaceController {
+  constructor(
+    private readonly database: Database,
+    @Inject(SETTINGS) private readonly settings: Settings,
+  ) {}
+
+  @Post()
+  async race(
+    @Query('locked', ParseBoolPipe) locked: boolean,
+    @Query('buyers', new WholeNumberPipe({ min: 2, max: 20, otherwise: 10 })) count: number,
+    @Query('stock', new WholeNumberPipe({ min: 1, max: 10, otherwise: 3 })) stock: number,
+    @Req() { socket }: Request,
+  ): Promise<Race> {
+    const sale = randomUUID();
+    await this.database.write(`stock:${sale}`, stock);
+
+    const self = format({ protocol: 'http', hostname: socket.localAddress, port: socket.localPort });
+    const instances = [self, this.settings.peerUrl ?? self];
+    const path = `/sales/${sale}/${locked ? 'buy' : 'buy-unlocked'}`;
+    const start = Date.now();
+    const buyers = await Promise.all(
+      Array.from({ length: count }, async (_, index): Promise<Buyer> => {
+        await setTimeout(index * ARRIVAL_GAP_MS);
+        const asked = Date.now() - start;
+        const purchase = await buy(new URL(path, instances[index % 2]));
+        return { ...purchase, asked, began: purchase.began - start, ended: purchase.ended - start };
+      }),
+    );
+    const sold = buyers.filter((buyer) => buyer.bought).length;
+    return { store: this.settings.redisUrl ? 'redis' : 'memory', stock, sold, buyers };
+  }
+}
+
+async function buy(url: URL): Promise<Purchase> {
+  const response = await fetch(url, { method: 'POST' }).catch((cause: unknown) => {
+    throw new BadGatewayException('The other instance does not answer', { cause });
+  });
+  if (!response.ok) throw new HttpException((await response.json()) as object, response.status);
+  return (await response.json()) as Purchase;
+}

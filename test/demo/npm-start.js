@@ -1,0 +1,71 @@
+const { execFileSync, spawn } = require('node:child_process');
+const path = require('node:path');
+const { afterExit } = require('../support/orphans');
+const { reservePort } = require('../support/ports');
+
+const script = path.join(__dirname, '../../scripts/start.mjs');
+
+/**
+ * Runs what `npm start` runs, in its own process group as a terminal would, on a free port unless `env` says
+ * otherwise. It runs in `cwd`, by default this folder, so that the developer's own .env is not read.
+ */
+async function npmStart({ env = {}, cwd = __dirname } = {}) {
+  const { port, release } = await reservePort();
+  const child = spawn(process.execPath, [script], {
+    cwd,
+    env: { ...process.env, PORT: String(port), HOST: '', REDIS_URL: '', PEER_URL: '', ...env },
+    detached: true,
+    stdio: ['ignore', 'pipe', 'pipe'],
+  });
+  const callOff = afterExit('kill', String(child.pid));
+  const demo = {
+    pid: child.pid,
+    output: '',
+    exited: new Promise((resolve) => child.once('close', (code, signal) => resolve(code ?? signal))).finally(
+      () => {
+        callOff();
+        release();
+      },
+    ),
+    /** The instances' URLs, once they listen. */
+    ready: () =>
+      Promise.race([
+        announced.then(() => [...demo.output.matchAll(/^Instance \w +(http\S+)/gm)].map((match) => match[1])),
+        demo.exited.then((code) => Promise.reject(new Error(`The demo ended with ${code}:\n${demo.output}`))),
+      ]),
+    ctrlC() {
+      if (child.exitCode === null && child.signalCode === null) process.kill(-child.pid, 'SIGINT');
+      return demo.exited;
+    },
+  };
+  const announced = new Promise((resolve) => {
+    for (const stream of [child.stdout, child.stderr]) {
+      stream.on('data', (text) => (demo.output += text).includes('Ctrl-C stops everything') && resolve());
+    }
+  });
+  return demo;
+}
+
+/** The processes that are running, zombies left out. */
+function processes() {
+  return execFileSync('ps', ['-A', '-o', 'pid=,ppid=,stat=,args='], { encoding: 'utf8' })
+    .trim()
+    .split('\n')
+    .map((line) => line.trim().split(/\s+/))
+    .filter(([, , state]) => !state.startsWith('Z'))
+    .map(([pid, parent, , ...words]) => ({
+      pid: Number(pid),
+      parent: Number(parent),
+      command: words.join(' '),
+    }));
+}
+
+function descendantsOf(pid, all = processes()) {
+  return all
+    .filter(({ parent }) => parent === pid)
+    .flatMap((child) => [child, ...descendantsOf(child.pid, all)]);
+}
+
+const survivorsOf = (earlier) => processes().filter(({ pid }) => earlier.some((other) => other.pid === pid));
+
+module.exports = { descendantsOf, npmStart, survivorsOf };

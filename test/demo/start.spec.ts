@@ -1,0 +1,70 @@
+import { mkdtempSync, rmSync, writeFileSync } from 'node:fs';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import request from 'supertest';
+import { reservePort } from '../support/ports';
+import { startRedis } from '../support/servers';
+import { until } from '../support/wait';
+import { descendantsOf, npmStart, survivorsOf } from './npm-start';
+
+const cleanups = [];
+afterAll(async () => {
+  for (const cleanup of cleanups.reverse()) await cleanup();
+});
+
+async function start(options) {
+  const demo = await npmStart(options);
+  cleanups.push(demo.ctrlC);
+  return demo;
+}
+
+describe('npm start', () => {
+  it.concurrent(
+    'takes PORT and REDIS_URL from a .env saved on Windows, and does not print the password',
+    async () => {
+      const redis = await startRedis({ password: 'open-sesame' });
+      const { port, release } = await reservePort();
+      const cwd = mkdtempSync(join(tmpdir(), 'nestjs-locked-'));
+      cleanups.push(
+        () => redis.stop(),
+        release,
+        () => rmSync(cwd, { recursive: true }),
+      );
+      writeFileSync(join(cwd, '.env'), `\uFEFFPORT = ${port} \r\nREDIS_URL="${redis.url}" # mine\r\n`);
+
+      const demo = await start({ cwd, env: { PORT: '' } });
+      const [a] = await demo.ready();
+      expect(a).toBe(`http://127.0.0.1:${port}`);
+      await request(a).post('/counter').expect(201);
+      expect(await redis.client.get('demo:counter')).toBe('1');
+      expect(demo.output).not.toContain('open-sesame');
+    },
+  );
+
+  it.concurrent('leaves no process even when it is killed', async () => {
+    const demo = await start({});
+    await demo.ready();
+    const family = descendantsOf(demo.pid);
+    expect(family.length).toBeGreaterThanOrEqual(3);
+    process.kill(demo.pid, 'SIGKILL');
+    await until(() => survivorsOf(family).length === 0, 'every process to end');
+  });
+
+  it.concurrent('says so when its port is taken', async () => {
+    const other = await startRedis();
+    cleanups.push(() => other.stop());
+    const demo = await start({ env: { PORT: String(other.port) } });
+    expect(await demo.exited).toBe(1);
+    expect(demo.output).toContain(`Port ${other.port} is in use`);
+  });
+
+  it.concurrent.each([
+    ['PORT', 'http', 'PORT must be a number from 1 to 65535, not "http"'],
+    ['PORT', '65536', 'PORT must be a number from 1 to 65535, not "65536"'],
+    ['REDIS_URL', 'localhost', 'REDIS_URL must have the form redis://host:port'],
+  ])('names the fault in %s=%s', async (name, value, message) => {
+    const demo = await start({ env: { [name]: value } });
+    expect(await demo.exited).toBe(1);
+    expect(demo.output).toContain(message);
+  });
+});
