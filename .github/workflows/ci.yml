@@ -1,0 +1,21 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  ci:
+    runs-on: ubuntu-latest
+    # Debian 12, for Redis 7.0, the oldest that is supported, and Valkey 8 from its backports.
+    container:
+      image: node:20-bookworm
+      options: --init
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - run: bash .ci/run

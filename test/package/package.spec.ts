@@ -1,0 +1,143 @@
+import { rmSync } from 'node:fs';
+import { join } from 'node:path';
+import { LockService } from 'nestjs-locked';
+import request from 'supertest';
+import { startRedis } from '../support/servers';
+import { until } from '../support/wait';
+import { createProject, gitUrl, pack, root, run, scratchFolder, startApp, tool } from './projects';
+
+const folder = scratchFolder();
+const cleanups = [];
+let tarball: string, files: string[];
+
+beforeAll(async () => ({ tarball, files } = await pack(folder)));
+
+afterAll(async () => {
+  for (const cleanup of cleanups.reverse()) await cleanup();
+  rmSync(folder, { recursive: true });
+});
+
+async function newRedis() {
+  const redis = await startRedis();
+  cleanups.push(() => redis.stop());
+  return redis;
+}
+
+/** Two instances of the project's application contend: one was given a URL, the other its own client. */
+async function expectToLock(project, nodeVersion = process.versions.node.split('.')[0]) {
+  const redis = await newRedis();
+  const locks = new LockService({ redis: redis.url });
+  cleanups.push(() => locks.close());
+  const [a, b] = await Promise.all(
+    ['', 'yes'].map(async (OWN_CLIENT) => {
+      const app = await startApp(project, { REDIS_URL: redis.url, OWN_CLIENT });
+      cleanups.push(() => app.kill());
+      return app;
+    }),
+  );
+  await locks.start();
+
+  const payment = request(a.url).post('/orders/7/pay').then();
+  await until(
+    async () => (await locks.inspect('order:7')).holders.length === 1,
+    'the payment to hold its lock',
+  );
+  const busy = await request(b.url).post('/orders/007/pay').expect(409).expect('Retry-After', /^\d+$/);
+  expect(busy.body).toMatchObject({ code: 'LOCK_BUSY', message: 'Failed to acquire lock' });
+  const refund = request(b.url).post('/orders/7/refund').then();
+  await until(async () => (await locks.inspect('order:7')).waiting === 1, 'the refund to queue');
+  await request(a.url).post('/finish').expect(201);
+  expect((await payment).body).toEqual({ id: 7, key: 'order:7' });
+  expect((await refund).body).toEqual({ id: 7 });
+
+  await request(a.url)
+    .get('/limited')
+    .expect(200, new RegExp(`^${nodeVersion}\\.`));
+  await request(b.url).get('/limited').expect(429);
+  expect(await Promise.all([a.close(), b.close()])).toEqual([0, 0]);
+}
+
+describe('the tarball', () => {
+  it('holds the built library and its papers, and nothing else', () => {
+    const others = files.filter((file) => !/^(dist\/(cjs|esm)\/|(README|CHANGELOG)\.md$)/.test(file));
+    expect(others.sort()).toEqual(['LICENSE', 'package.json']);
+  });
+
+  it('passes publint', async () => {
+    expect(await run(root, tool('publint'), 'run', tarball, '--strict')).toContain('All good');
+  });
+
+  it('passes attw', async () => {
+    expect(await run(root, tool('attw'), tarball)).toContain('No problems found');
+  });
+});
+
+describe('a new application locks a route', () => {
+  it.concurrent.each([
+    { nest: 10, type: 'commonjs', ioredis: '5.3', node: 20, extra: { 'reflect-metadata': '0.1' } },
+    { nest: 10, type: 'module', ioredis: 6, node: 24 },
+    { nest: 11, type: 'module', ioredis: 5, node: 22 },
+    { nest: 12, type: 'commonjs', ioredis: 6, node: 22 },
+    { nest: 12, type: 'module', ioredis: 6, node: 24 },
+  ])('on Nest $nest, as $type, with ioredis $ioredis and Node $node', async (versions) => {
+    await expectToLock(await createProject(folder, { library: tarball, ...versions }), String(versions.node));
+  });
+
+  it.concurrent('when installed from a git URL', async () => {
+    const library = await gitUrl(folder);
+    await expectToLock(await createProject(folder, { library, nest: 11, type: 'commonjs', ioredis: 5 }));
+  });
+
+  it.concurrent.each(['commonjs', 'module'])(
+    'when bundled with webpack from %s, with no node_modules',
+    async (type) => {
+      const project = await createProject(folder, { library: tarball, nest: 11, type, ioredis: 5 });
+      await run(project.dir, process.execPath, join(__dirname, 'bundle.js'));
+      rmSync(join(project.dir, 'node_modules'), { recursive: true });
+      await expectToLock({ ...project, main: join(project.dir, 'dist/bundle.cjs') });
+    },
+  );
+});
+
+describe('the other entry points', () => {
+  let project;
+  beforeAll(async () => {
+    const extra = { '@opentelemetry/api': '1', '@opentelemetry/sdk-trace-base': '2' };
+    project = await createProject(folder, {
+      library: tarball,
+      nest: 11,
+      type: 'commonjs',
+      ioredis: 6,
+      extra,
+    });
+  });
+
+  it('npx nestjs-locked lists a held lock', async () => {
+    const redis = await newRedis();
+    const locks = new LockService({ redis: redis.url });
+    cleanups.push(() => locks.close());
+    await locks.start();
+    const list = () => run(project.dir, 'npx', '--no', '--', 'nestjs-locked', 'ls', '--url', redis.url);
+    expect(await locks.withLock('order:7', list)).toContain('order:7');
+    expect(await list()).not.toContain('order:7');
+  });
+
+  it.each([
+    ['commonjs', 'require'],
+    ['module', 'import'],
+  ])('nestjs-locked/otel records spans in %s', async (type, load) => {
+    const script = `(async () => {
+      const { trace } = await ${load}('@opentelemetry/api');
+      const sdk = await ${load}('@opentelemetry/sdk-trace-base');
+      const { LockService, MemoryLockStore } = await ${load}('nestjs-locked');
+      const { instrumentLocks } = await ${load}('nestjs-locked/otel');
+      const exporter = new sdk.InMemorySpanExporter();
+      trace.setGlobalTracerProvider(new sdk.BasicTracerProvider({ spanProcessors: [new sdk.SimpleSpanProcessor(exporter)] }));
+      instrumentLocks();
+      await new LockService({ store: new MemoryLockStore() }).withLock('order:7', async () => {});
+      console.log(exporter.getFinishedSpans().length);
+    })()`;
+    const spans = await run(project.dir, project.node, `--input-type=${type}`, '--eval', script);
+    expect(Number(spans)).toBeGreaterThan(0);
+  });
+});
