@@ -31,9 +31,9 @@ const CLIENT_FAULTS = {
 
   async 'cut connections before replies'({ fleet, random, length }) {
     for (const end = now() + length; now() < end; await sleep(random.between(50, 400))) {
-      const links = random.pick(fleet.workers).route.proxies.flatMap(({ links }) => [...links]);
-      for (const link of links) link.sockets.replies.prependOnceListener('data', () => link.cut());
+      void random.pick(fleet.workers).route.when('replies', '', (link) => link.cut());
     }
+    for (const { route } of fleet.workers) route.heal();
   },
 
   async 'freeze a holder'({ worker, length }) {

@@ -1,4 +1,3 @@
-const { shared } = require('./history');
 const { stalls } = require('./progress');
 
 const SHOWN = 8;
@@ -20,24 +19,12 @@ function counted(counts) {
   return total === 0 ? '0' : `${total} (${entries.map(([name, count]) => `${name} ${count}`).join(', ')})`;
 }
 
-function faultTable(rounds, gaps) {
-  const counts = tally(rounds.flatMap(({ faults }) => faults));
-  return Object.keys(counts)
-    .sort()
-    .map((fault) => {
-      const alone = rounds.filter(({ faults }) => faults.length === 1 && faults[0] === fault);
-      const stall = longest(gaps.filter((gap) => alone.some((round) => shared(round, gap) > span(gap) / 2)));
-      const cost = stall ? `longest stall on its own ${seconds(span(stall))}` : '';
-      return `    ${String(counts[fault]).padStart(3)}  ${fault.padEnd(45)}${cost}`.trimEnd();
-    });
-}
-
 /** The outcome of one run, as lines of text. */
 function report({ topology, lock, seed }, history, { violations, excused }) {
   const { holds, refusals, allowed, writes, rounds, calms } = history;
   const start = calms[0]?.at ?? 0;
-  const gaps = stalls(history);
-  const stall = longest(gaps);
+  const stall = longest(stalls(history));
+  const faults = rounds.flatMap((round) => round.faults);
   const during = (time) => rounds.findLast(({ from }) => from <= time)?.faults.join(' + ') ?? 'start-up';
   const accepted = writes.filter((write) => write.accepted).length;
   const rows = {
@@ -49,14 +36,14 @@ function report({ topology, lock, seed }, history, { violations, excused }) {
     excused: counted(excused),
     'longest stall': stall && `${seconds(span(stall))} (${stall.kind}; ${during(stall.to)})`,
     violations: counted(tally(violations.map(({ invariant }) => invariant))),
-    faults: `${rounds.flatMap(({ faults }) => faults).length} in ${rounds.length} rounds`,
+    faults: `${faults.length} in ${rounds.length} rounds`,
   };
   return [
     `${topology}, ${lock === 'plain' ? 'plain SET NX lock' : 'nestjs-locked'}, seed ${seed}, ${seconds((calms.at(-1)?.served ?? start) - start)}`,
     ...Object.entries(rows)
       .filter(([, value]) => value !== undefined && value !== false)
       .map(([name, value]) => `  ${name.padEnd(20)}${value}`),
-    ...faultTable(rounds, gaps),
+    ...Object.entries(tally(faults)).sort().map(([fault, count]) => `${String(count).padStart(7)}  ${fault}`),
     ...violations
       .slice(0, lock === 'plain' ? 1 : SHOWN)
       .map(
