@@ -39,11 +39,13 @@ function report({ topology, lock, seed }, history, { violations, excused }) {
     faults: `${faults.length} in ${rounds.length} rounds`,
   };
   return [
-    `${topology}, ${lock === 'plain' ? 'plain SET NX lock' : 'nestjs-locked'}, seed ${seed}, ${seconds((calms.at(-1)?.served ?? start) - start)}`,
+    `${topology}, ${lock === 'plain' ? 'plain SET NX lock' : 'nestjs-locked'}, seed ${seed}, ${seconds((rounds.findLast(({ to }) => to < Infinity)?.to ?? start) - start)}`,
     ...Object.entries(rows)
       .filter(([, value]) => value !== undefined && value !== false)
       .map(([name, value]) => `  ${name.padEnd(20)}${value}`),
-    ...Object.entries(tally(faults)).sort().map(([fault, count]) => `${String(count).padStart(7)}  ${fault}`),
+    ...Object.entries(tally(faults))
+      .sort()
+      .map(([fault, count]) => `${String(count).padStart(7)}  ${fault}`),
     ...violations
       .slice(0, lock === 'plain' ? 1 : SHOWN)
       .map(

@@ -27,6 +27,6 @@ function kindsFor({ topology, lock }) {
 const lockKey = (key) => (key === 'job' ? 'lock:run-once:job' : `lock:${key}`);
 
 /** The Redis keys that hold counts and marks. */
-const STATE_KEYS = { rate: 'lock:~locked:rate:rate', job: 'lock:~locked:once:job' };
+const STATE_KEYS = { rate: `lock:~locked:rate:${RATE.per}:rate`, job: 'lock:~locked:once:job' };
 
 module.exports = { KEYS, kindsFor, lockKey, ONCE, PERMITS, RATE, STATE_KEYS, TTL };
