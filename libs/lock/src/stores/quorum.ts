@@ -113,27 +113,38 @@ export class Quorum implements StoreSession {
   }
 
   renew(grant: Grant, ttl: number, reply: Reply<Standing>): void {
+    const claim = Object.create(grant, { ttl: { value: ttl } }) as Claim;
     const missing: Member[] = [];
-    let renewed = false;
-    // A bare majority would not survive the next failure, so take the places that have come free.
+    let places = 0;
+    let verdict: Standing | Failure | undefined;
+    const conclude: Reply<Standing> = (answer) => {
+      if (!verdict) reply((verdict = answer));
+    };
+    const count = (): void => {
+      if (++places >= this.majority) conclude({ status: 'ok' });
+    };
+    // A bare majority would not survive a failure, so take the places that have come free. They count at once,
+    // since the lease has not ended yet. A lock that no member has any more is not made again.
     const widen = (): void => {
-      for (const member of missing.splice(0)) member.acquire(grant, false, () => undefined);
+      if (places === 0 || verdict?.status === 'gone' || verdict?.status === 'forced') return;
+      for (const member of missing.splice(0)) {
+        member.acquire(claim, false, ({ status }) => status === 'granted' && count());
+      }
     };
     this.gather<Standing>(
       (member, hear) =>
         member.renew(grant, ttl, (answer) => {
           if (answer.status === 'gone') missing.push(member);
+          if (answer.status === 'ok') count();
           hear(answer);
-          if (renewed) widen();
+          widen();
         }),
       (heard, over) => {
         if (having(heard, 'forced').length > 0) return { status: 'forced' };
         if (having(heard, 'gone').length > this.members.length - this.majority) return { status: 'gone' };
-        renewed = having(heard, 'ok').length >= this.majority;
-        if (renewed) return { status: 'ok' };
         return over ? this.failed(heard) : undefined;
       },
-      reply,
+      conclude,
       Infinity,
     );
   }
