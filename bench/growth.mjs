@@ -34,7 +34,7 @@ export const growthLoads = [
   growth({
     name: 'held',
     title: 'Locks held by one process',
-    note: 'They are taken and released 256 at a time, and held for the length of the round. A lease is 10 s.',
+    note: 'They are taken with `acquire`, 256 at a time, and held for the length of the round. A lease is 10 s.',
     growth: 'Locks',
     sizes: [10_000, 100_000],
     seconds: 12,
@@ -99,7 +99,6 @@ export const growthLoads = [
       cycle: 'Cycle, µs',
       heap: 'Heap left, KB',
       keys: 'Keys left',
-      memory: 'Redis memory left, KB',
     },
     flat: ['cycle'],
     targets: (all) => [

@@ -136,7 +136,7 @@ const http = (name, platform) => ({
   entries: [OURS, 'nest-redlock', 'with-lock', 'interceptor', 'unlocked'],
   rounds: 5,
   seconds: 1,
-  warmUp: 2,
+  warmUp: 3,
   round: async ({ workers: [worker], redis, seconds }) =>
     withCosts(await redis.watch(() => overHttp(worker, seconds))),
   columns: { rate: 'Requests/s', ...costColumns },

@@ -6,7 +6,9 @@ import { profiled } from './profile.mjs';
 
 /** Gives each entry's rounds, with the settings that they were measured under. */
 export async function measure(load, entries, redis, flags) {
-  const { rounds = load.rounds, seconds = load.seconds } = flags;
+  const rounds = flags.rounds ?? load.rounds;
+  // Some loads run for a count, not for a time.
+  const seconds = load.seconds && (flags.seconds ?? load.seconds);
   const teams = entries.map((entry) => ({
     entry,
     workers: Array.from({ length: load.processes ?? 1 }, () => startWorker(load.worker)),
@@ -20,7 +22,7 @@ export async function measure(load, entries, redis, flags) {
       teams.map(({ entry, workers }) => callAll(workers, 'open', { name: entry, address, load: load.name })),
     );
     for (const team of teams)
-      await play(team, { seconds: Math.min(load.warmUp, 2 * seconds), warming: true });
+      await play(team, { seconds: Math.min(load.warmUp, 3 * seconds), warming: true });
 
     // The order turns with each round, so that nobody is always first or last.
     for (let round = 0; round < rounds; round++) {
@@ -30,10 +32,13 @@ export async function measure(load, entries, redis, flags) {
       }
     }
 
-    // A round of its own, since the profiler slows what it watches.
+    // Rounds of its own, since the profiler slows what it watches.
     const ours = load.growth ? teams.at(-1) : teams.find(({ entry }) => entry === OURS);
     if (flags.profile && ours) {
-      await profiled(ours.workers[0], load.name, () => play(ours, { seconds: Math.max(seconds, 3) }));
+      await profiled(ours.workers[0], load.name, async () => {
+        const end = performance.now() + 3000;
+        while (performance.now() < end) await play(ours, { seconds });
+      });
     }
   } finally {
     await Promise.all(teams.flatMap(({ workers }) => workers.map((worker) => worker.stop())));

@@ -3,7 +3,7 @@ import { writeFileSync } from 'node:fs';
 import { table } from './markdown.mjs';
 import { sum } from './stats.mjs';
 
-const shortPath = (url) => url.replace(/^.*\/(node_modules|dist\/cjs)\/|^.*\/(?=bench\/)/, '');
+const shortPath = (url) => url.replace(/^.*\/node_modules\/|^.*\/dist\/cjs\/|^.*\/(?=bench\/)/, '');
 
 function owner({ url, functionName }) {
   if (url.includes('/node_modules/')) return /^(@[^/]+\/)?[^/]+/.exec(shortPath(url))[0];
@@ -32,12 +32,11 @@ function top(nodes, heading, groupOf, count) {
 
 export async function profiled(worker, name, run) {
   await worker.call('startProfile');
-  const result = await run();
+  await run();
   const profile = await worker.call('stopProfile');
   const file = `.cache/bench/${name}.cpuprofile`;
   writeFileSync(new URL(`../${file}`, import.meta.url), JSON.stringify(profile));
   const busy = profile.nodes.filter((node) => node.callFrame.functionName !== '(idle)');
   console.log(`### Profile of ${name}\n\nShares of the time that was not idle. All of it is in ${file}.\n`);
   console.log(`${top(busy, 'Package', owner, 10)}\n\n${top(busy, 'Function', place, 30)}\n`);
-  return result;
 }

@@ -55,7 +55,7 @@ export function conclusion(loads, results) {
   );
   const runs = loads.flatMap((load) => resultsOf(load, results).map(([, { run }]) => run));
   return [
-    ...(loads.length > 1
+    ...(loads.length > 1 && targets.length > 0
       ? ['### All targets', table(['Measure', 'Value', 'Target', 'Result'], targets)]
       : []),
     '### Method',

@@ -18,11 +18,10 @@ const releaseAll = (held) => Promise.all(held.map((lock) => lock.release()));
 const queued = (key, count) =>
   until(async () => (await locks.inspect(key)).waiting === count, `${count} waiters`);
 
-async function info(section, ...fields) {
-  const text = await redis.info(section);
-  return fields.reduce((total, field) => total + Number(new RegExp(`^${field}:(.*)`, 'm').exec(text)[1]), 0);
+async function redisCpu() {
+  const [, system, user] = /used_cpu_sys:(.*)\s+used_cpu_user:(.*)/.exec(await redis.info('cpu'));
+  return 1e6 * (Number(system) + Number(user));
 }
-const redisCpu = async () => 1e6 * (await info('cpu', 'used_cpu_sys', 'used_cpu_user'));
 
 async function heapUsed() {
   globalThis.gc();
@@ -156,15 +155,13 @@ serve({
   },
 
   async million({ size }) {
-    const footprint = async () => ({
-      heap: (await heapUsed()) / 1024,
-      keys: await redis.dbsize(),
-      memory: (await info('memory', 'used_memory')) / 1024,
-    });
-    const before = await footprint();
+    const [heap, keys] = [await heapUsed(), await redis.dbsize()];
     const cycle = await cost(size, () => pool(size, 256, (i) => locks.withLock(`once:${i}`, nothing)));
-    const after = Object.entries(await footprint());
-    return { cycle: cycle.time, ...Object.fromEntries(after.map(([name, n]) => [name, n - before[name]])) };
+    return {
+      cycle: cycle.time,
+      heap: ((await heapUsed()) - heap) / 1024,
+      keys: (await redis.dbsize()) - keys,
+    };
   },
 
   async overload({ size }) {
