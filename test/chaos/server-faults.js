@@ -9,6 +9,7 @@ const REDIS_KEYS = [...Object.values(KEYS).flat().map(lockKey), ...Object.values
 /** Holders stay at work until the quiet period is over, so that one whom Redis forgot would be overlapped. */
 const AFTER_RESTART = TTL + 1000;
 const AFTER_FAILOVER = TTL + 3500;
+const HEAD_START = 600;
 
 const each = (items, act) => Promise.all(items.map(act));
 const target = ({ topology, key }) => topology.primaryOf(lockKey(key));
@@ -25,10 +26,14 @@ async function losing({ topology, history }, server) {
 async function restart(scene, servers, { snapshot = false, downFor = 0 } = {}) {
   const lost = await losing(scene, servers[0]);
   await each(servers, (server) => server.kill());
+  // The holder is the last to get back in, so that the others have the chance to overtake it.
+  const barriers = servers.map((server) => scene.worker.route.to(server).tap(({ link }) => link.cut()));
   await sleep(downFor);
   await each(servers, (server) => server.start({ snapshot }));
   lost();
-  await sleep(AFTER_RESTART);
+  await sleep(HEAD_START);
+  for (const lift of barriers) lift();
+  await sleep(AFTER_RESTART - HEAD_START);
 }
 
 async function pause(servers, length) {
@@ -124,18 +129,22 @@ const FAILOVER = {
     await sleep(AFTER_FAILOVER - scene.length);
   },
 
-  /** The holder and one more keep the old primary, which goes on answering them; the others lose it. */
+  /** The holder and one more worker reach only the old primary, which goes on answering; the rest lose it. */
   async 'isolate a primary with its holder'(scene) {
     const { topology, fleet, worker } = scene;
     const { primary, replica } = await shard(scene);
     const lost = await losing(scene, primary);
-    const paths = fleet.workers.filter((other) => other !== worker).map(({ route }) => route.to(primary));
+    const companion = fleet.workers.find((other) => other !== worker);
     topology.isolate(primary);
-    for (const path of paths.slice(1)) path.refuse();
+    for (const member of fleet.workers) {
+      const inside = member === worker || member === companion;
+      const path = member.route.to(primary);
+      for (const proxy of member.route.proxies) if (inside !== (proxy === path)) proxy.blackhole();
+    }
     await hasRole(replica, 'master');
-    await sleep(AFTER_FAILOVER);
+    await sleep(AFTER_FAILOVER + TTL);
     topology.heal();
-    for (const path of paths) path.heal();
+    for (const { route } of fleet.workers) route.heal();
     scene.aftermath.push(hasRole(primary, 'slave').then(lost));
   },
 
