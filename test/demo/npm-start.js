@@ -3,15 +3,15 @@ const path = require('node:path');
 const { afterExit } = require('../support/orphans');
 const { reservePort } = require('../support/ports');
 
-const script = path.join(__dirname, '../../scripts/start.mjs');
+const checkout = path.join(__dirname, '../..');
 
 /**
  * Runs what `npm start` runs, in its own process group as a terminal would, on a free port unless `env` says
  * otherwise. It runs in `cwd`, by default this folder, so that the developer's own .env is not read.
  */
-async function npmStart({ env = {}, cwd = __dirname } = {}) {
+async function npmStart({ env = {}, cwd = __dirname, root = checkout } = {}) {
   const { port, release } = await reservePort();
-  const child = spawn(process.execPath, [script], {
+  const child = spawn(process.execPath, [path.join(root, 'scripts/start.mjs')], {
     cwd,
     env: { ...process.env, PORT: String(port), HOST: '', REDIS_URL: '', PEER_URL: '', ...env },
     detached: true,
@@ -68,4 +68,4 @@ function descendantsOf(pid, all = processes()) {
 
 const survivorsOf = (earlier) => processes().filter(({ pid }) => earlier.some((other) => other.pid === pid));
 
-module.exports = { descendantsOf, npmStart, survivorsOf };
+module.exports = { checkout, descendantsOf, npmStart, survivorsOf };
