@@ -103,8 +103,9 @@ export class Attempt extends Timed implements Waiter {
       if (now() + answer.retryIn >= this.giveUpAt) this.refuse(answer.cause);
       else this.wakeAt(now() + answer.retryIn);
     } else {
-      if (answer.status !== 'unavailable') this.call.queued();
       (this.line ??= Line.of(this.desk, this.key)).stay(this, answer);
+      // After joining the line, since a subscriber may cancel the call.
+      if (answer.status !== 'unavailable') this.call.queued();
       if (this.askAgain) this.ask();
     }
   }

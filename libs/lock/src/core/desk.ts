@@ -21,7 +21,7 @@ export interface Holder extends Claim {
   readonly drains: boolean;
   reassert(): void;
   revoke(why: string): void;
-  forget(): void;
+  abandon(): void;
 }
 
 /** Keeps track of this process's claims, and brings them the store's news. */

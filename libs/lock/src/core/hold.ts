@@ -86,8 +86,8 @@ export class Hold implements Lock, Frame, LeaseWatcher {
 
   lost(lease: Lease): void {
     if (this.loss) return;
-    // A lease that was handed to another process is meant to end this way.
-    this.report(lease.key, lease.loss!, lease.ranOut && !lease.drains);
+    // A lease that was handed to another process is meant to be ended there, or to run out.
+    this.report(lease.key, lease.loss!, !lease.drains);
     // The work has been told, and its other keys must not be renewed for ever.
     for (const seat of this.seats) if (!seat.outer) seat.lease.revoke('another key of its call was lost');
   }

@@ -1,7 +1,7 @@
 import { type Desk, GRACE, type Holder, NO_ANSWER } from './desk.js';
 import { LockLostError } from './errors.js';
 import type { Claim, Failure, Grant, Standing } from './store.js';
-import { delay, now, Timed, until } from './timed.js';
+import { delay, detached, now, Timed, TIMER_MAX, until } from './timed.js';
 
 const LONG_HOLD = 60_000;
 
@@ -24,8 +24,6 @@ export class Lease extends Timed implements Grant, Holder {
   drains = true;
   /** Why it was lost. */
   loss: Error | undefined = undefined;
-  /** A fixed lease that merely reached its end. */
-  ranOut = false;
   watchers: LeaseWatcher[] = [];
   /** Even a fixed lease renews until its call has all its keys. */
   private renewing = true;
@@ -73,7 +71,6 @@ export class Lease extends Timed implements Grant, Holder {
     const time = now();
     if (time >= this.holdEnd) this.revoke('it was held longer than `maxHold`');
     else if (time >= this.deadline) {
-      this.ranOut = !this.renewing;
       this.revoke(this.renewing ? 'its lease could not be renewed in time' : 'its lease ended', this.trouble);
     }
     return !this.loss;
@@ -106,8 +103,13 @@ export class Lease extends Timed implements Grant, Holder {
     for (const watcher of this.watchers) watcher.lost(this);
   }
 
-  /** Stops tending it; the store lets it run out. */
-  forget(): void {
+  /** The application has closed. The signal still fires when the lease ends, if anything keeps Node running. */
+  abandon(): void {
+    this.sleep();
+    detached(() => setTimeout(() => this.holds(), Math.min(this.deadline - now() + 2, TIMER_MAX)).unref());
+  }
+
+  private forget(): void {
     this.active = false;
     this.sleep();
     this.desk.holders.delete(this.id);
@@ -120,7 +122,8 @@ export class Lease extends Timed implements Grant, Holder {
     // After a loss of data the store's not knowing it proves nothing.
     const provable = this.doubts === this.asserted;
     const released = this.desk.release(this);
-    return held && provable ? released : released.then(() => held);
+    // Nor does it once the lease may have run out while the release was on its way.
+    return released.then((found) => held && (found || !provable || now() >= this.deadline));
   }
 
   /** Sets the time left. Gives the cause if the store could not be reached, and throws if the lease is lost. */
@@ -176,7 +179,7 @@ export class Lease extends Timed implements Grant, Holder {
   }
 
   private plan(): void {
-    if (!this.active) return;
+    if (!this.active || this.desk.closed) return;
     const renews = !this.sending && (this.renewing || this.doubts !== this.asserted);
     this.wakeAt(Math.min(this.deadline, this.holdEnd, renews ? this.renewAt : Infinity));
   }

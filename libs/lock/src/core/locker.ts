@@ -27,7 +27,14 @@ export class Locker {
 
   /** Whoever needs the store first opens it: another module's hook can run before ours. */
   open(): Promise<void> {
-    return (this.opening ??= this.desk.store.open().then(() => void (this.opened = true)));
+    const { store } = this.desk;
+    return (this.opening ??= store.open().then(
+      () => void (this.opened = true),
+      (error: unknown) => {
+        store.close();
+        throw error;
+      },
+    ));
   }
 
   require(feature: Feature): void {
@@ -92,8 +99,9 @@ export class Locker {
     await this.drain(timeout);
     await until(() => desk.releasing === 0, RELEASE_PATIENCE);
     desk.closed = true;
-    for (const holder of desk.holders.values()) holder.forget();
+    for (const holder of desk.holders.values()) holder.abandon();
     this.opened = true;
+    this.opening ??= Promise.resolve();
     desk.store.close();
   }
 }

@@ -1,7 +1,7 @@
 import { AsyncResource } from 'node:async_hooks';
 
 /** A longer Node timer would fire at once. */
-const TIMER_MAX = 2 ** 31 - 1;
+export const TIMER_MAX = 2 ** 31 - 1;
 
 const root = new AsyncResource('nestjs-locked');
 const heap: Timed[] = [];

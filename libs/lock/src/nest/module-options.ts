@@ -4,7 +4,7 @@ import { Log, type LogSink } from '../core/log.js';
 import { DEFAULT_NAMES, DEFAULTS, type LockDefaults, settle } from '../core/options.js';
 import type { LockStore } from '../core/store.js';
 import { type Duration, flag, refuse } from '../core/values.js';
-import { Quorum } from '../stores/quorum.js';
+import { Quorum } from '../stores/quorum/quorum.js';
 import { RedisSession } from '../stores/redis/redis-session.js';
 import { type RedisTarget, resolveTarget } from '../stores/redis/target.js';
 

@@ -1,4 +1,5 @@
 import { once } from 'node:events';
+import { innermost } from '../core/chain.js';
 import { LockLostError, LockUnavailableError } from '../core/errors.js';
 import type { Hold } from '../core/hold.js';
 import type { LockedWork } from '../core/lock.js';
@@ -37,7 +38,9 @@ export class Campaign implements Leadership {
 
   readonly stop = (): Promise<void> => {
     // Work that stops its own campaign cannot wait for itself to end.
-    const fromWork = this.term !== undefined && this.locker.current() === this.term;
+    let frame = innermost();
+    while (frame && frame !== this.term) frame = frame.parent;
+    const fromWork = frame !== undefined;
     this.stopping.abort();
     this.term?.interrupt(new LockLostError(this.key, new Error('the leader is stepping down')));
     return fromWork ? Promise.resolve() : this.done;

@@ -1,4 +1,4 @@
-import { LockBusyError, LockDeadlockError } from '../core/errors.js';
+import { LockBusyError, LockDeadlockError, LockUnavailableError } from '../core/errors.js';
 import type { Hold } from '../core/hold.js';
 import type { LockedWork } from '../core/lock.js';
 import type { Locker } from '../core/locker.js';
@@ -33,6 +33,8 @@ export async function runOnce<T>(
   work: LockedWork<T>,
 ): Promise<RunOnceResult<T>> {
   locker.require('runOnce');
+  // A turn taken now could not be run here, and would be lost to every other instance.
+  if (locker.desk.refusing) throw new LockUnavailableError(key, new Error('the application has shut down'));
   const request = { key, id: locker.desk.newId(), ...turn };
   if (!(await locker.ask<boolean>(key, (store, reply) => store.turn(request, reply)))) return { ran: false };
 

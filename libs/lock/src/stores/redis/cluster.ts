@@ -1,7 +1,7 @@
 import calculateSlot from 'cluster-key-slot';
 import type { RedisOptions } from 'ioredis';
 import { failure } from '../../core/store.js';
-import { Alarm } from '../../core/timed.js';
+import { Alarm, now } from '../../core/timed.js';
 import type { Connection } from './connection.js';
 import { type Context, type Operation, SetupError } from './context.js';
 import { setupError } from './handshake.js';
@@ -19,6 +19,8 @@ import {
 } from './topology.js';
 
 const SLOTS = 16384;
+/** A move that was abandoned leaves a server that never gets a slot. */
+const NEWCOMER_FOR = 30_000;
 
 export interface ClusterTarget {
   seeds: RedisOptions[];
@@ -42,8 +44,8 @@ type SlotsReply = [first: number, last: number, ...nodes: [host: string | null, 
 export class ClusterTopology implements Topology {
   private readonly witnesses = new Map<string, Witness<View>>();
   private readonly primaries = new Map<string, Server>();
-  /** Servers that are being given their first slot. Having none, they cannot be replaced. */
-  private readonly newcomers = new Set<string>();
+  /** Servers that are being given their first slot, and when we were last sent there. Nothing can replace them. */
+  private readonly newcomers = new Map<string, number>();
   private readonly recordKeys = new Map<string, string | undefined>();
   private readonly owners = new Array<Server | undefined>(SLOTS).fill(undefined);
   private readonly alarm = new Alarm(() => this.weigh());
@@ -80,6 +82,9 @@ export class ClusterTopology implements Topology {
 
   private weigh(): void {
     this.alarm.in(WITNESS_EVERY);
+    for (const [name, at] of this.newcomers) {
+      if (now() - at > NEWCOMER_FOR && this.newcomers.delete(name)) this.mapped = '';
+    }
     const recent = [...this.witnesses].filter(
       ([, witness]) => witness.recent && witness.view!.ranges.length > 0,
     );
@@ -106,7 +111,7 @@ export class ClusterTopology implements Topology {
       this.adopt(best.view);
       for (const name of best.view.primaries)
         this.primaries.get(name)!.trust(confirmed(best.view, name) + TRUST);
-      for (const name of this.newcomers) this.primaries.get(name)!.trust(recent[0][1].askedAt + TRUST);
+      for (const name of this.newcomers.keys()) this.primaries.get(name)!.trust(recent[0][1].askedAt + TRUST);
     }
     this.chooseWitnesses(recent.some(([name]) => this.view?.primaries.has(name)));
   }
@@ -202,7 +207,7 @@ export class ClusterTopology implements Topology {
     const sameHost = this.view!.nodes.get(this.owners[Number(slot)]?.address ?? '')?.host;
     const address = translated({ host: host || sameHost!, port: Number(port) }, this.target.natMap);
     if (kind === 'ASK' && !this.view!.nodes.has(nameOf(address))) {
-      this.newcomers.add(nameOf(address));
+      this.newcomers.set(nameOf(address), now());
       this.serverAt(address);
     }
     const server = this.primaries.get(nameOf(address));

@@ -53,10 +53,11 @@ export class Connection extends Timed {
   /** Set while it is up. */
   client: Redis | undefined;
   cause: Error = new Error('not connected yet');
+  /** Breaks since the server last did useful work. */
+  failures = 0;
   private opening: Redis | undefined;
   private owed = 0;
   private heardAt = 0;
-  private failures = 0;
   private closed = false;
   private readonly retry = new Alarm(() => this.connect());
 
@@ -66,6 +67,11 @@ export class Connection extends Timed {
   ) {
     super();
     this.connect();
+  }
+
+  /** The earliest time at which silence could end the connection, were a command sent now. */
+  get patientUntil(): number {
+    return (this.owed > 0 ? this.heardAt : now()) + SILENCE;
   }
 
   /** Rejects when the connection breaks, so every call ends. */
@@ -86,8 +92,8 @@ export class Connection extends Timed {
       this.wakeBy(this.heardAt + SILENCE);
     }
     client.call(command, args).then(
-      (reply) => (this.heard(client) ? resolve(reply) : reject(this.cause)),
-      (error: Error) => reject(this.heard(client) ? sanitized(error) : this.cause),
+      (reply) => (this.heard(client) ? resolve(reply) : reject(this.cut())),
+      (error: Error) => reject(this.heard(client) ? sanitized(error) : this.cut()),
     );
   }
 
@@ -124,6 +130,11 @@ export class Connection extends Timed {
     this.closed = true;
     this.retry.sleep();
     this.drop(new Error('the connection to Redis was closed'));
+  }
+
+  /** Never a reply error, even if one caused the break: this command may have run. */
+  private cut(): Error {
+    return new Error(this.cause.message);
   }
 
   private heard(client: Redis): boolean {

@@ -53,6 +53,7 @@ export class Handshake {
       heardLongest: this.memory.longest,
       overlap: this.memory.overlap,
       first: !this.swept,
+      keptOut: this.connection.failures > 0,
     };
     const keys = key === undefined ? [] : [key];
     if (this.blind) greeting.canary = await this.canary(key);

@@ -1,7 +1,7 @@
 import calculateSlot from 'cluster-key-slot';
 import { failure } from '../../core/store.js';
 import { now, Timed } from '../../core/timed.js';
-import { type Connection, isReplyError, SILENCE } from './connection.js';
+import { type Connection, isReplyError } from './connection.js';
 import type { Context, Operation, Outcome, ServerState } from './context.js';
 import { settling } from './operations.js';
 import { Batch, type Script } from './scripts/script.js';
@@ -126,7 +126,7 @@ export class Outbox extends Timed {
     for (const { key } of batch) args.push(key);
     args.push(
       Math.floor(sentAt),
-      Math.floor(sentAt + server.offset) + SILENCE,
+      Math.floor(server.connection.patientUntil + server.offset),
       this.checkedUntil,
       server.replid,
       server.terms,

@@ -44,7 +44,7 @@ export class RedisSession implements StoreSession, Context {
   private topology: Topology | undefined;
   private readonly watch = new Alarm(() => this.report());
   private troubled = false;
-  private reported = false;
+  private reported: Error | undefined;
   private closed = false;
 
   constructor(
@@ -66,11 +66,10 @@ export class RedisSession implements StoreSession, Context {
     await until(() => this.closed || fault() !== undefined || settled(), START_LIMIT);
     if (this.closed) return;
     const error = fault();
-    if (error) {
-      this.close();
-      throw error;
-    }
     this.troubled = true;
+    // A quorum may have started without this member, and its fault must then reach the log.
+    this.watch.in(WATCH_EVERY);
+    if (error) throw error;
     this.report();
   }
 
@@ -161,11 +160,16 @@ export class RedisSession implements StoreSession, Context {
   private report(): void {
     const problem = this.problem();
     const { name } = this.settings;
-    if (problem && this.troubled && !this.reported) {
-      this.reported = true;
-      this.host.log.write('error', `${name} down`, `${name} is unavailable for locks: ${describe(problem)}`);
+    const fault = problem instanceof SetupError;
+    if (problem && this.troubled && (!this.reported || (fault && !(this.reported instanceof SetupError)))) {
+      this.reported = problem;
+      this.host.log.write(
+        'error',
+        `${name} ${fault ? 'fault' : 'down'}`,
+        `${name} is unavailable for locks: ${describe(problem)}`,
+      );
     } else if (!problem && this.reported) {
-      this.reported = false;
+      this.reported = undefined;
       this.host.log.write('log', `${name} up`, `${name} is back, and grants locks again`);
     }
     this.troubled = problem !== undefined;

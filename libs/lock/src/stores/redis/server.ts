@@ -77,7 +77,8 @@ export class Server implements ServerState, Peer {
 
   /** Why nothing can be sent now. */
   obstacle(): Error | undefined {
-    if (!this.connection.client) return setupError(this.connection.cause) ?? this.connection.cause;
+    const { client, failures, cause } = this.connection;
+    if (!client || (failures > 0 && !this.greeted)) return setupError(cause) ?? cause;
     if (!this.greeted) return new Error('Redis has not answered yet');
     return this.trusted()
       ? undefined

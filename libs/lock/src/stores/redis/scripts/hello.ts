@@ -27,6 +27,8 @@ export interface Greeting {
   heardLongest: number;
   overlap: number;
   first: boolean;
+  /** The client could not reach it at first, so holders may be on their way back too. */
+  keptOut: boolean;
   /** Stands in for `run_id` where INFO is denied. */
   canary?: string;
 }
@@ -89,7 +91,8 @@ if not current(history) then
   if current(greeting.history) then history = greeting.history
   else
     known = changed or history ~= nil
-    local uptime = not promoted and field('uptime_in_seconds')
+    -- A server can take over an address, or come within reach, long after it started.
+    local uptime = not (promoted or greeting.history or greeting.keptOut) and field('uptime_in_seconds')
     local since = uptime and math.min(now, (time[1] - uptime + 1) * 1000) or now
     local overlapUntil = since + ((promoted or greeting.canary) and known and greeting.overlap or 0)
     history = { run = run, replid = replid, since = since, overlapUntil = overlapUntil, quietUntil = since + ${QUIET_MIN} }

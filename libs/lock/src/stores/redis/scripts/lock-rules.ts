@@ -68,7 +68,8 @@ local function reap()
       if c.token <= lock.forced and not c.forced then revoke(c) end
     end
   end
-  if lock.cursor == '' then lock.due = lock.low end
+  -- Among thousands of holders some lease is always ending, so rest between walks.
+  if lock.cursor == '' then lock.due = math.max(lock.low, now + math.floor(lock.count / 20)) end
 end
 
 local function promote()
@@ -186,6 +187,7 @@ function operations.evict(id)
 end
 
 function operations.force()
+  if quiet then return ${Code.Quiet} end
   if lock.count == 0 then return ${Code.Gone} end
   lock.forced, lock.due, lock.cursor, budget = lock.token, 0, '', math.max(budget, 1)
   reap()
