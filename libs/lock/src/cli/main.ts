@@ -60,7 +60,7 @@ async function main(): Promise<void> {
   });
   if (values.help || positionals.length === 0) return console.log(HELP);
   const [name, key] = [positionals[0].toLowerCase(), positionals[1]];
-  if (!Object.hasOwn(COMMANDS, name)) throw new Error(`there is no command "${name}"; see --help`);
+  if (!Object.hasOwn(COMMANDS, name)) throw new Error(`there is no command "${positionals[0]}"; see --help`);
   if (positionals.length > 2 || (name !== 'ls' && !key)) throw new Error(`${name} takes one key; see --help`);
   const urls = values.url ?? [process.env.REDIS_URL ?? ''];
   if (!urls[0].trim()) throw new Error('give --url, or set REDIS_URL');

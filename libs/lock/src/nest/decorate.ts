@@ -1,41 +1,35 @@
 import { Inject, UseInterceptors } from '@nestjs/common';
+import type { Cancellation } from '../core/cancellation.js';
 import type { Locker } from '../core/locker.js';
+import { HttpCall } from './http-call.js';
 import { LockInterceptor } from './lock.interceptor.js';
-import { addRule, type Rule, rulesOf } from './metadata.js';
+import { addRule, type Method, type Rule, rulesOf, type Site } from './metadata.js';
+import { deliver, returnsOf, type Returns } from './streams.js';
 
 /** The injection token, and the property under which an instance keeps what it was given. */
 export const LOCKER = Symbol.for('nestjs-locked (is LockModule.forRoot() imported?)');
 
 const CLASS_RULES = 'nestjs-locked:class-rules';
 
-export type Method = (this: object, ...args: unknown[]) => unknown;
+type Decorator = (prototype: object, name: string | symbol, descriptor?: PropertyDescriptor) => void;
 
-/** A decorated method. Read its metadata late: decorators above ours have not run yet. */
-export interface Site {
-  readonly prototype: object;
-  readonly name: string | symbol;
-  /** `Class.method` */
-  readonly label: string;
-  readonly original: Method;
-}
-
-export interface Wrapping {
-  readonly responses: Rule['responses'];
-  readonly wrapper: Method;
-  prepare(locker: Locker): unknown;
+export interface Wrapping extends Rule {
+  /** Runs in place of the method. An `HttpCall` as `caller` marks the call that a route received. */
+  call(instance: object, args: unknown[], caller: Cancellation | undefined): Promise<unknown>;
 }
 
 /** Replaces a method with a wrapper that keeps its name and metadata, whichever side other decorators are on. */
-export function decorate(decorator: string, wrap: (site: Site) => Wrapping): MethodDecorator {
-  return (prototype, name, descriptor: PropertyDescriptor) => {
+export function decorate(decorator: string, wrap: (site: Site) => Wrapping): Decorator {
+  return (prototype, name, descriptor) => {
     if (typeof prototype === 'function' || typeof descriptor?.value !== 'function') {
       throw new TypeError(
         `nestjs-locked: @${decorator} goes on an instance method, which ${String(name)} is not`,
       );
     }
     const original = descriptor.value as Method;
-    const rule = wrap({ prototype, name, original, label: `${prototype.constructor.name}.${String(name)}` });
-    const { wrapper } = rule;
+    const site = { prototype, name, original, label: `${prototype.constructor.name}.${String(name)}` };
+    const rule = wrap(site);
+    const wrapper = wrapperOf(site, rule);
     Object.defineProperties(wrapper, { name: { value: original.name }, length: { value: original.length } });
     for (const key of Reflect.getMetadataKeys(original)) {
       Reflect.defineMetadata(key, Reflect.getMetadata(key, original), wrapper);
@@ -47,6 +41,16 @@ export function decorate(decorator: string, wrap: (site: Site) => Wrapping): Met
     const known = classRules(prototype);
     if (known.length === 0) Inject(LOCKER)(prototype, LOCKER);
     Reflect.defineMetadata(CLASS_RULES, [...known, rule], prototype);
+  };
+}
+
+function wrapperOf(site: Site, rule: Wrapping): Method {
+  let returns: Returns | undefined;
+  return function (...args) {
+    const http = HttpCall.claim(rule);
+    return deliver((returns ??= returnsOf(site)), (subscription) =>
+      http ? rule.call(this, args, http).catch(http.rethrow) : rule.call(this, args, subscription),
+    );
   };
 }
 
@@ -80,9 +84,4 @@ export function lockerOf(instance: object | undefined, site: Site): Locker {
     `nestjs-locked: ${site.label} was called on an object that Nest has not finished creating or did not create. ` +
       'Call it from onModuleInit or later, or pass the instance to LockService.bind()',
   );
-}
-
-/** Reads metadata from the method as it ended up, with every decorator applied. */
-export function metadataOf(site: Site, key: string): unknown {
-  return Reflect.getMetadata(key, (site.prototype as Record<string | symbol, object>)[site.name]);
 }

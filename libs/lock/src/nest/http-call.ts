@@ -33,7 +33,11 @@ export class HttpCall implements Frame, Cancellation {
   }
 
   throwIfCancelled(): void {
-    if (this.response.destroyed || this.response.socket?.destroyed) throw clientLeft();
+    // An HTTP/2 response says it on its stream.
+    const { destroyed, socket, stream } = this.response as ServerResponse & {
+      stream?: { destroyed: boolean };
+    };
+    if (destroyed || socket?.destroyed || stream?.destroyed) throw clientLeft();
   }
 
   watch(cancel: Cancel): () => void {

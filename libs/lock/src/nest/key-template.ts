@@ -1,6 +1,6 @@
 import { BadRequestException } from '@nestjs/common';
 import { keyFits, keyList, oneKey, refuse } from '../core/values.js';
-import type { Site } from './decorate.js';
+import { metadataOf, type Site } from './metadata.js';
 
 /** A key or template such as `'order:{param.id}'`, several of them, or a function of the method's arguments. */
 export type KeySource<Args extends unknown[], Key = string | readonly string[]> =
@@ -47,12 +47,21 @@ function compile(template: string, site: Site): Fill {
   };
 }
 
-function routeArguments({ prototype, name }: Site): RouteArgument[] {
+function routeArguments(site: Site): RouteArgument[] {
+  const { prototype, name } = site;
   const all = (Reflect.getMetadata('__routeArguments__', prototype.constructor, name) ?? {}) as Record<
     string,
     RouteArgument
   >;
-  return Object.entries(all).map(([key, { index, data }]) => ({ type: key.split(':')[0], index, data }));
+  const declared = Object.entries(all).map(([key, { index, data }]) => ({
+    type: key.split(':')[0],
+    index,
+    data,
+  }));
+  if (declared.length > 0) return declared;
+  // Where no parameter has a decorator, Nest passes a message's payload by position.
+  if (metadataOf(site, 'microservices:pattern')) return [{ type: SOURCES.payload, index: 0 }];
+  return metadataOf(site, 'websockets:message_mapping') ? [{ type: SOURCES.payload, index: 1 }] : [];
 }
 
 function placeholder(text: string, site: Site, routed: RouteArgument[]): Fill {
@@ -73,10 +82,10 @@ function placeholder(text: string, site: Site, routed: RouteArgument[]): Fill {
     let value = args[index];
     for (const step of path) value = (value as Record<string, unknown> | null | undefined)?.[step];
     if (usable(value)) return String(value);
-    const fault = `${text.slice(1, -1)} must be a non-empty string or a number`;
+    const fault = 'must be a non-empty string or a number';
     throw fromRequest
-      ? new BadKeyException(fault)
-      : new TypeError(`nestjs-locked: in the key of ${site.label}, argument ${fault}`);
+      ? new BadKeyException(`${[head, ...rest].join('.')} ${fault}`)
+      : new TypeError(`nestjs-locked: ${text} in the key of ${site.label} ${fault}`);
   };
 }
 

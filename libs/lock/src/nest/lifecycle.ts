@@ -17,9 +17,15 @@ export class LockLifecycle implements OnModuleInit, BeforeApplicationShutdown, O
     @Inject(LockService) private readonly locks: LockService,
     @Inject(ModulesContainer) private readonly modules: ModulesContainer,
   ) {
+    const [own, second] = [...modules.values()].filter(({ providers }) => providers.has(LockLifecycle));
+    // With two, a decorator and an injected service could lock the same key in different stores.
+    if (second)
+      throw new Error(
+        'nestjs-locked: LockModule is imported twice. It is global: import it once, in the root module',
+      );
+    // Nest starts the most distant module first and stops it last, so other modules' hooks can use locks.
+    own.distance = Infinity;
     for (const module of modules.values()) {
-      // Nest starts the most distant module first and stops it last, so other modules' hooks can use locks.
-      if (module.providers.has(LockLifecycle)) module.distance = Infinity;
       // Here, because a Swagger document is made before any hook runs.
       for (const { metatype } of module.controllers.values()) {
         const prototype = metatype?.prototype as Record<string, object>;

@@ -10,8 +10,9 @@ import { rpcException, wsException } from './optional.cjs';
 
 /**
  * Adds what only the transport knows: it cancels the wait when an HTTP client leaves, sends `Retry-After`, and
- * gives RPC, WebSocket and GraphQL callers the error's `code`. The decorators bind it. It never holds a lock:
- * it runs before the pipes, and an outer interceptor can end it while the method is still running.
+ * gives RPC, WebSocket and GraphQL callers the error's `code`. The decorators bind it; on a handler that only
+ * calls locked services, bind it with `@UseInterceptors`. It never holds a lock: it runs before the pipes, and
+ * an outer interceptor can end it while the method is still running.
  */
 @Injectable()
 export class LockInterceptor implements NestInterceptor {
@@ -20,7 +21,8 @@ export class LockInterceptor implements NestInterceptor {
     if (type !== 'http')
       return next.handle().pipe(catchError((error) => throwError(() => shape(error, type))));
     const response = context.getArgByIndex<ServerResponse & { raw?: ServerResponse }>(1);
-    return within(new HttpCall(rulesOf(context.getHandler()), response.raw ?? response), proceed, next);
+    const call = new HttpCall(rulesOf(context.getHandler()), response.raw ?? response);
+    return call.live ? within(call, proceed, next) : next.handle().pipe(catchError(call.rethrow));
   }
 }
 
@@ -35,9 +37,8 @@ function shape(error: unknown, transport: string): unknown {
     code: error instanceof LockError ? error.code : 'BAD_REQUEST',
     ...('retryAfter' in error && { retryAfter: error.retryAfter }),
   };
-  // Not the HttpException itself, whose code Nest's Apollo driver would replace.
-  if (transport === 'graphql')
-    return Object.assign(new Error(message, { cause: error }), { extensions: details });
+  // Nest's Apollo driver would replace the code of an error whose `response` has a status.
+  if (transport === 'graphql') return Object.assign(error, { response: message, extensions: details });
   const Wrapper = transport === 'ws' ? wsException() : rpcException();
   return Wrapper ? new Wrapper({ status: 'error', message, ...details }) : error;
 }

@@ -1,16 +1,18 @@
 import { isObservable, type Observable } from 'rxjs';
 import type { LockRequest } from '../core/acquisition.js';
+import type { Cancellation } from '../core/cancellation.js';
 import { within } from '../core/chain.js';
 import { LockBusyError } from '../core/errors.js';
 import type { Hold } from '../core/hold.js';
 import type { Locker } from '../core/locker.js';
 import { type LockOptions, OPTION_NAMES, settle } from '../core/options.js';
 import { choice } from '../core/values.js';
-import { decorate, lockerOf, planner, type Site, type Wrapping } from './decorate.js';
+import { decorate, lockerOf, planner, type Wrapping } from './decorate.js';
 import { HttpCall } from './http-call.js';
 import { compileKeys, type KeySource } from './key-template.js';
+import type { Site } from './metadata.js';
+import { drained, isEventStream, spanned } from './streams.js';
 import { BUSY, UNAVAILABLE } from './swagger.js';
-import { deliver, drained, isEventStream, type Returns, returnsOf, spanned } from './streams.js';
 
 /** The options of `@Locked`. */
 export interface LockedOptions<Args extends unknown[] = never[]> extends LockOptions {
@@ -25,7 +27,8 @@ export type AsyncResult = PromiseLike<unknown> | Observable<unknown>;
 export type AsyncMethodDecorator<Args extends unknown[]> = <Method extends (...args: never[]) => AsyncResult>(
   target: object,
   name: string | symbol,
-  descriptor: TypedPropertyDescriptor<Method> &
+  // Optional, or `applyDecorators` would not take it.
+  descriptor?: TypedPropertyDescriptor<Method> &
     (((...args: Args) => void) extends (...args: Parameters<Method>) => void
       ? unknown
       : 'the parameters of the key or onBusy function do not fit this method'),
@@ -56,10 +59,10 @@ function wrap(site: Site, key: unknown, options: LockedOptions<unknown[]> | unde
     };
   });
 
-  async function call(instance: object, args: unknown[], http: HttpCall | undefined): Promise<unknown> {
+  async function call(instance: object, args: unknown[], caller: Cancellation | undefined): Promise<unknown> {
     const locker = lockerOf(instance, site);
     const { settings, keys, onBusy, events } = prepare(locker);
-    const request = { keys: keys(args), settings, label: site.label, cancellation: http };
+    const request = { keys: keys(args), settings, label: site.label, cancellation: caller };
     let hold: Hold;
     try {
       hold = await locker.acquire(request);
@@ -68,21 +71,12 @@ function wrap(site: Site, key: unknown, options: LockedOptions<unknown[]> | unde
       throw error;
     }
     const work = (): unknown => site.original.apply(instance, args);
-    if (http && !events) return await locker.run(hold, () => drained(work()));
+    if (caller instanceof HttpCall && !events) return await locker.run(hold, () => drained(work()));
     return await runOrStream(locker, hold, request, work);
   }
 
-  let returns: Returns | undefined;
-  const rule: Wrapping = {
-    prepare,
-    responses: (options?.onBusy ?? 'throw') === 'throw' ? { ...BUSY, ...UNAVAILABLE } : UNAVAILABLE,
-    wrapper(...args) {
-      const http = HttpCall.claim(rule);
-      if (http) return call(this, args, http).catch(http.rethrow);
-      return deliver((returns ??= returnsOf(site)), () => call(this, args, undefined));
-    },
-  };
-  return rule;
+  const throws = (options?.onBusy ?? 'throw') === 'throw';
+  return { prepare, call, responses: throws ? { ...BUSY, ...UNAVAILABLE } : UNAVAILABLE };
 }
 
 async function runOrStream(
@@ -98,7 +92,8 @@ async function runOrStream(
     await hold.release();
     throw error;
   }
-  if (isObservable(result)) return spanned(locker, result, hold, () => locker.acquire(request));
+  if (isObservable(result))
+    return spanned(locker, result, hold, (cancellation) => locker.acquire({ ...request, cancellation }));
   return await locker.run(hold, () => result);
 }
 

@@ -1,10 +1,8 @@
 import { RateLimitError } from '../core/errors.js';
 import { rateLimit, type RateLimitOptions, settleRate } from '../recipes/rate-limit.js';
-import { decorate, lockerOf, planner, type Wrapping } from './decorate.js';
-import { HttpCall } from './http-call.js';
+import { decorate, lockerOf, planner } from './decorate.js';
 import { compileKey, type KeySource } from './key-template.js';
 import type { AsyncMethodDecorator } from './locked.decorator.js';
-import { deliver, returnsOf } from './streams.js';
 import { UNAVAILABLE } from './swagger.js';
 
 /** Allows at most `limit` calls for each key in any window of `per`, across all instances. Keys are as in `@Locked`. */
@@ -27,14 +25,6 @@ export function RateLimited<Args extends unknown[] = []>(
       return site.original.apply(instance, args);
     }
 
-    const rule: Wrapping = {
-      prepare,
-      responses: { 429: 'Too many requests', ...UNAVAILABLE },
-      wrapper(...args) {
-        const http = HttpCall.claim(rule);
-        return http ? call(this, args).catch(http.rethrow) : deliver(returnsOf(site), () => call(this, args));
-      },
-    };
-    return rule;
+    return { prepare, call, responses: { 429: 'Too many requests', ...UNAVAILABLE } };
   });
 }

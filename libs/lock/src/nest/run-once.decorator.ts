@@ -2,12 +2,11 @@ import { LockUnavailableError } from '../core/errors.js';
 import { describe } from '../core/log.js';
 import { knownOptions } from '../core/values.js';
 import { periodicTurn, runOnce, type RunOnceOptions } from '../recipes/run-once.js';
-import { decorate, lockerOf, planner, type Wrapping } from './decorate.js';
-import { HttpCall } from './http-call.js';
+import { decorate, lockerOf, planner } from './decorate.js';
 import { compileKey, type KeySource } from './key-template.js';
 import type { AsyncMethodDecorator } from './locked.decorator.js';
 import { scheduleOf } from './schedule.js';
-import { deliver, drained, returnsOf } from './streams.js';
+import { drained } from './streams.js';
 import { UNAVAILABLE } from './swagger.js';
 
 /**
@@ -48,14 +47,6 @@ export function RunOnce<Args extends unknown[] = []>(
       }
     }
 
-    const rule: Wrapping = {
-      prepare,
-      responses: UNAVAILABLE,
-      wrapper(...args) {
-        const http = HttpCall.claim(rule);
-        return http ? call(this, args).catch(http.rethrow) : deliver(returnsOf(site), () => call(this, args));
-      },
-    };
-    return rule;
+    return { prepare, call, responses: UNAVAILABLE };
   });
 }

@@ -1,5 +1,5 @@
 import { periodicTurn, type Turn } from '../recipes/run-once.js';
-import { metadataOf, type Site } from './decorate.js';
+import { metadataOf, type Site } from './metadata.js';
 import { cronTime } from './optional.cjs';
 
 interface CronOptions {

@@ -2,6 +2,7 @@ import { RequestMethod } from '@nestjs/common';
 import { rulesOf } from './metadata.js';
 
 const RESPONSES = 'swagger/apiResponse';
+const HEADERS = { 'Retry-After': { description: 'Seconds to wait', schema: { type: 'integer' } } };
 
 export const BUSY = { 409: 'Another call holds the lock' };
 export const UNAVAILABLE = { 503: 'The lock service is unavailable' };
@@ -18,6 +19,8 @@ export function documentResponses(route: object): void {
   const declared = (Reflect.getMetadata(RESPONSES, route) as object | undefined) ?? {
     [usual]: { description: '' },
   };
-  const ours = Object.fromEntries(added.map(([status, description]) => [status, { description }]));
+  const ours = Object.fromEntries(
+    added.map(([status, description]) => [status, { description, headers: HEADERS }]),
+  );
   Reflect.defineMetadata(RESPONSES, { ...ours, ...declared }, route);
 }
