@@ -1,0 +1,157 @@
+import { execFile } from 'node:child_process';
+import { hostname } from 'node:os';
+import { join } from 'node:path';
+import { afterTest, eventually, failureOf, gate, startContext, useRedis } from '../nest/harness';
+import { startCluster, startQuorum, startRedis, startSentinel, toModuleOptions } from '../support/servers';
+
+const redis = useRedis();
+const main = join(__dirname, '../../dist/cjs/cli/main.js');
+
+function run(args: string[], env = {}) {
+  return new Promise<{ code: number; out: string; err: string }>((resolve) => {
+    const child = execFile(process.execPath, [main, ...args], { env }, (_, out, err) =>
+      resolve({ code: child.exitCode, out, err }),
+    );
+  });
+}
+const cli = (...args: string[]) =>
+  run([...args, '--url', redis.server.url, '--prefix', redis.options.prefix]);
+const json = async (...args: string[]) => JSON.parse((await cli(...args, '--json')).out);
+const cells = (table: string) =>
+  table
+    .trimEnd()
+    .split('\n')
+    .map((line) => line.split(/ {2,}/));
+
+describe('nestjs-locked', () => {
+  it('lists and shows holders, their age, time left and waiters, and never sends KEYS', async () => {
+    const { locks, reaches } = await startContext({ lock: { ...redis.options, ttl: '1h' } });
+    await using order = await locks.acquire('order:7');
+    await using reader = await locks.acquire('catalog', { mode: 'read' });
+    await using secondReader = await locks.acquire('catalog', { mode: 'read' });
+    void locks.withLock('order:7', async () => {}, { wait: Infinity }).catch(() => {});
+    await locks.rateLimit('sms', { limit: 1, per: '1h' });
+    await reaches('order:7', 1, 1);
+
+    const owner = `${hostname()}:${process.pid}`;
+    const row = (key: string, { id }, waiting: number) => [
+      key,
+      owner,
+      id,
+      expect.stringMatching(/^\d+m?s$/),
+      expect.stringMatching(/^(60m|1h)$/),
+      String(waiting),
+    ];
+    const head = ['KEY', 'HOLDER', 'ID', 'AGE', 'TIME LEFT', 'WAITERS'];
+    expect(cells((await cli('ls')).out)).toEqual([
+      head,
+      row('order:7', order, 1),
+      row('catalog', reader, 0),
+      row('catalog', secondReader, 0),
+    ]);
+    expect(cells((await cli('show', 'order:7')).out)).toEqual([head, row('order:7', order, 1)]);
+    const state = { key: 'order:7', waiting: 1, holders: [{ id: order.id, owner, token: order.token }] };
+    expect(await json('show', 'order:7')).toMatchObject(state);
+    expect(await json('ls', 'order:')).toMatchObject([state]);
+    expect(await redis.server.info('commandstats')).not.toHaveProperty('cmdstat_keys');
+  });
+
+  it('says so when nothing is held', async () => {
+    expect(await cli('ls')).toEqual({ code: 0, out: 'No locks are in use.\n', err: '' });
+    expect(await json('ls')).toEqual([]);
+    expect(await cli('show', 'order:7')).toMatchObject({ code: 0, out: expect.stringContaining('is free') });
+    expect(await cli('release', 'order:7')).toMatchObject({
+      code: 0,
+      out: expect.stringContaining('No holder'),
+    });
+  });
+
+  it('tells the holder on release, and passes the lock on only when it leaves', async () => {
+    const { locks, reaches } = await startContext({ lock: { ...redis.options, ttl: '20s' } });
+    const leave = gate();
+    let signal: AbortSignal;
+    const holder = failureOf(locks.withLock('job', (lock) => ((signal = lock.signal), leave)));
+    const next = locks.withLock('job', async () => 'next', { wait: Infinity });
+    await reaches('job', 1, 1);
+    expect(await json('release', 'job')).toEqual({ key: 'job', released: true });
+    await eventually(() => expect(signal.aborted).toBe(true));
+    await reaches('job', 1, 1);
+    leave.open();
+    expect([await holder, await next]).toMatchObject([{ code: 'LOCK_LOST' }, 'next']);
+  });
+
+  it('keeps control characters in a key from the terminal, and reads REDIS_URL', async () => {
+    const { locks } = await startContext({ lock: { redis: redis.server.url } });
+    const key = 'a\u001b[2J\r\n\u007f\u009b\u202e\u{e0041}é';
+    await using held = await locks.acquire(key);
+    const commands = [['ls'], ['ls', '--json'], ['show', key], ['show', `${key}?`], [key]];
+    const results = await Promise.all(
+      commands.map((args) => run(args, { REDIS_URL: ` ${redis.server.url}\n` })),
+    );
+    for (const { out, err } of results) {
+      expect(out + err).toContain('[2J');
+      expect((out + err).replaceAll('\n', '')).not.toMatch(/[\p{Cc}\p{Cf}]/u);
+    }
+    expect(cells(results[0].out)).toHaveLength(2);
+    expect(JSON.parse(results[1].out)).toMatchObject([{ key: held.key }]);
+  });
+
+  it('explains its use, and names what is wrong with a command line', async () => {
+    const help = await run(['--help']);
+    expect(help).toMatchObject({
+      code: 0,
+      out: expect.stringMatching(/ls.*show.*release.*--url.*--prefix.*--json/s),
+    });
+    const wrong = await Promise.all([
+      cli('lss'),
+      cli('show'),
+      cli('release', 'a', 'b'),
+      cli('ls', '--jsno'),
+      run(['ls']),
+    ]);
+    expect(wrong).toMatchObject(
+      [/lss/, /one key/, /one key/, /--jsno/, /REDIS_URL/].map((cause) => ({
+        code: 1,
+        out: '',
+        err: expect.stringMatching(cause),
+      })),
+    );
+  });
+
+  it('fails on a wrong password and on a dead server, with the cause and without the password', async () => {
+    const server = await startRedis({ password: 'right-secret' });
+    afterTest(() => server.stop());
+    const wrong = await run(['ls', '--url', server.url.replace('right', 'wrong')]);
+    await server.kill();
+    const dead = await run(['ls', '--url', server.url]);
+    expect([wrong, dead]).toEqual([
+      { code: 1, out: '', err: expect.stringMatching(/password/i) },
+      { code: 1, out: '', err: expect.stringMatching(/ECONNREFUSED/) },
+    ]);
+    expect(wrong.err + dead.err).not.toMatch(/secret|\n +at /);
+  });
+
+  it('finds the locks of a Cluster from one node, of a primary from its Sentinels, and of a quorum', async () => {
+    async function listed(starting: Promise<any>, flags: (topology: any) => string[]) {
+      const topology = await starting;
+      afterTest(() => topology.stop());
+      const { options, disconnect } = toModuleOptions(topology.lockOptions);
+      afterTest(disconnect);
+      const { locks } = await startContext({ lock: { ...options, wait: '30s' } });
+      await using held = await locks.acquire([...'abcdefghij']);
+      const { out, err } = await run(['ls', '--json', ...flags(topology)]);
+      expect(err).toBe('');
+      expect(JSON.parse(out).map(({ key }) => key)).toEqual(held.keys);
+    }
+    const urls = (servers) => servers.flatMap(({ url }) => ['--url', url]);
+    await Promise.all([
+      listed(startCluster({ replicas: 0 }), ({ servers }) => urls([servers[0]])),
+      listed(startSentinel(), ({ sentinels, lockOptions }) => [
+        ...urls(sentinels),
+        '--sentinel',
+        lockOptions.redis.name,
+      ]),
+      listed(startQuorum({ size: 3 }), ({ servers }) => urls(servers)),
+    ]);
+  });
+});
