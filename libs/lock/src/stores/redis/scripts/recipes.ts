@@ -15,13 +15,15 @@ end
 function operations.rate(key, id, per, limit)
   local start = micros - per * 1000
   local old, all = call('ZCOUNT', key, '-inf', start), call('ZCARD', key)
-  local used = all - old
-  if not call('ZSCORE', key, id) then
+  local used, counted = all - old, call('ZSCORE', key, id)
+  -- A resend that comes after its own window counts anew.
+  if not counted or counted + 0 <= start then
     if used >= limit then
       local at = call('ZRANGE', key, all - limit, all - limit, 'WITHSCORES')[2]
       return { 0, 0, math.ceil((at - start) / 1000) }
     end
     call('ZADD', key, micros, id)
+    if counted then old = old - 1 end
     -- A few at a time, which is still faster than they are added.
     if old > 0 then call('ZREMRANGEBYRANK', key, 0, math.min(old, 16) - 1) end
     keep(key, per + 1)
