@@ -1,0 +1,68 @@
+import { FREE, listed, now, range, sleep } from '../helpers';
+import { onAllButQuorum } from '../stores';
+
+describe('rateLimit', () => {
+  onAllButQuorum('counts down across instances, then says when to retry', async ({ a, b, key }) => {
+    const rate = { limit: 3, per: '1h' };
+    for (const [locks, remaining] of [
+      [a, 2],
+      [b, 1],
+      [a, 0],
+    ] as const) {
+      expect(await locks.rateLimit(key, rate)).toEqual({ allowed: true, remaining, retryAfter: 0 });
+    }
+    const refused = await b.rateLimit(key, rate);
+    expect(refused).toMatchObject({ allowed: false, remaining: 0 });
+    expect(refused.retryAfter).toBeGreaterThan(3_500_000);
+    expect(refused.retryAfter).toBeLessThanOrEqual(3_600_000);
+  });
+
+  onAllButQuorum('allows exactly the limit out of a burst', async ({ a, b, key }) => {
+    const verdicts = await Promise.all(
+      range(100).map((n) => (n % 2 ? a : b).rateLimit(key, { limit: 7, per: '1h' })),
+    );
+    const remaining = verdicts.filter(({ allowed }) => allowed).map((verdict) => verdict.remaining);
+    expect(remaining.sort()).toEqual(range(7));
+  });
+
+  onAllButQuorum('keeps to the limit in every window, and refusals use up nothing', async ({ a, b, key }) => {
+    const rate = { limit: 3, per: 150 };
+    const allowed = [];
+    // The first comes early, so that a window which restarts as a whole would let too many through.
+    for (let call = 0; allowed.length < 8; call++) {
+      const asked = now();
+      if ((await (call % 2 ? a : b).rateLimit(key, rate)).allowed) allowed.push({ asked, answered: now() });
+      await sleep(call === 0 ? 100 : 5);
+    }
+    for (const [index, { answered }] of allowed.slice(rate.limit).entries()) {
+      expect(answered - allowed[index].asked).toBeGreaterThanOrEqual(rate.per);
+    }
+  });
+
+  onAllButQuorum('a retry after `retryAfter` is allowed', async ({ a, key }) => {
+    const rate = { limit: 1, per: 150 };
+    let verdict;
+    do verdict = await a.rateLimit(key, rate);
+    while (verdict.allowed);
+    for (const end = now() + verdict.retryAfter; now() < end;) await sleep(end - now());
+    expect(await a.rateLimit(key, rate)).toMatchObject({ allowed: true });
+  });
+
+  onAllButQuorum('shares nothing with a lock, a job, another key or another window', async ({ a, key }) => {
+    const rate = { limit: 1, per: '1h' };
+    await a.withLock(key, async () => expect((await a.rateLimit(key, rate)).allowed).toBe(true));
+    expect(await a.inspect(key)).toEqual(FREE);
+    expect(await listed(a, key)).toEqual([]);
+    expect((await a.runOnce(key, () => {}, { per: '1h' })).ran).toBe(true);
+    expect((await a.rateLimit(`${key}other`, rate)).allowed).toBe(true);
+    expect((await a.rateLimit(key, { limit: 1, per: '1d' })).allowed).toBe(true);
+    expect((await a.rateLimit(key, rate)).allowed).toBe(false);
+  });
+
+  onAllButQuorum('a changed limit counts the calls already made', async ({ a, key }) => {
+    const call = (limit) => a.rateLimit(key, { limit, per: '1h' });
+    await Promise.all(range(3).map(() => call(3)));
+    expect(await call(2)).toMatchObject({ allowed: false, remaining: 0 });
+    expect(await call(5)).toMatchObject({ allowed: true, remaining: 1 });
+  });
+});

@@ -1,0 +1,55 @@
+import { gate, now, range, sleep, until } from '../helpers';
+import { logOf, onAllButQuorum } from '../stores';
+
+describe('runOnce', () => {
+  onAllButQuorum('one of many callers runs, under a lock, however short the job', async ({ a, b, key }) => {
+    const work = jest.fn(({ token, signal }) => token > 0 && !signal.aborted);
+    const results = await Promise.all(
+      range(10).map((n) => (n % 2 ? a : b).runOnce(key, work, { per: '1h' })),
+    );
+    expect(results.filter(({ ran }) => ran)).toEqual([{ ran: true, value: true }]);
+    expect(await a.runOnce(key, work, { per: '1h' })).toEqual({ ran: false });
+    expect(work).toHaveBeenCalledTimes(1);
+  });
+
+  onAllButQuorum('eager callers get one run a period', async ({ a, b, key }) => {
+    const start = now();
+    let runs = 0;
+    for (let call = 0; runs < 4; call++) {
+      await (call % 2 ? a : b).runOnce(key, () => runs++, { per: 100 });
+      await sleep(2);
+    }
+    // A run may be a tenth of a period early, but that does not add up.
+    expect(now() - start).toBeGreaterThanOrEqual(300 - 10 - 1);
+  });
+
+  onAllButQuorum('a job that fails gives its error, and has had its turn', async ({ a, b, key }) => {
+    await expect(a.runOnce(key, () => Promise.reject(new Error('mine')), { per: '1h' })).rejects.toThrow(
+      'mine',
+    );
+    expect(await b.runOnce(key, () => {}, { per: '1h' })).toEqual({ ran: false });
+  });
+
+  onAllButQuorum(
+    'a run never overlaps the one before, and a skipped one is logged',
+    async ({ a, key, instance }) => {
+      const other = await instance();
+      const entered = gate();
+      const finish = gate();
+      const slow = a.runOnce(key, () => (entered.open(), finish.opened), { per: 50 });
+      await entered.opened;
+      const work = jest.fn();
+      await until(async () => (await other.runOnce(key, work, { per: 50 })).ran || logOf(key).length > 0);
+      expect(work).not.toHaveBeenCalled();
+      expect(logOf(key)).toEqual([expect.stringContaining('skipped')]);
+      finish.open();
+      await slow;
+      await until(async () => (await other.runOnce(key, work, { per: 50 })).ran);
+    },
+  );
+
+  onAllButQuorum('a job may take the lock of its own name', async ({ a, key }) => {
+    const job = () => a.withLock(key, () => 'entered', { wait: 0 });
+    expect(await a.runOnce(key, job, { per: '1h' })).toEqual({ ran: true, value: 'entered' });
+  });
+});

@@ -1,0 +1,17 @@
+// One suite of behaviours, on every store. It is one spec file so that each store's servers start once.
+// To run it on one store: npm test -- contract.spec -t '\[cluster\]'
+import './behaviours/exclusion';
+import './behaviours/waiting';
+import './behaviours/leases';
+import './behaviours/re-entry';
+import './behaviours/several-keys';
+import './behaviours/sharing';
+import './behaviours/rate-limit';
+import './behaviours/run-once';
+import './behaviours/leader';
+import './behaviours/operating';
+import './behaviours/quorum';
+import './behaviours/tidiness';
+import { stopStores } from './stores';
+
+afterAll(stopStores);

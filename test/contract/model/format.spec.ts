@@ -1,0 +1,248 @@
+// Old and new instances share one Redis during a deployment. If a literal here has to change, the format needs a
+// new name (`solo2`, `lock2`, `state2`), and the library must go on reading this one.
+import { ask, Host, type Rig, START, startRig } from './rig';
+import { RedisSession } from '../../../libs/lock/src/stores/redis/redis-session';
+import { resolveTarget } from '../../../libs/lock/src/stores/redis/target';
+
+/** MessagePack values, one after another, in hex. Text in quotes stands for its bytes. */
+const bytes = (...parts: string[]) =>
+  parts
+    .join('')
+    .replace(/"(.*?)"/g, (_, text) => Buffer.from(text).toString('hex'))
+    .replace(/ /g, '');
+
+const [NO, YES, NONE] = ['c2', 'c3', 'a0'];
+const IN_3_S = 'cf 0000018bcfe573b8';
+const IN_5_S = 'cf 0000018bcfe57b88';
+const IN_10_S = 'cf 0000018bcfe58f10';
+const TOKEN_1 = 'cf 00060a24181e4000';
+const TOKEN_2 = 'cf 00060a24181e4001';
+const STAMP = 'ce 00011170';
+const ANN = 'd921 "ann ann-host:1 lock:~locked:ann.1"';
+const BOB = 'd921 "bob bob-host:1 lock:~locked:bob.2"';
+
+// form, deadline, token, limit, ttl, fixed, stamp, who
+const SOLO = { 'ann.1': bytes('a5 "solo1"', IN_10_S, TOKEN_1, '02', 'cd 2710', NO, STAMP, ANN) };
+
+const GENERAL = {
+  // token, forced up to, holders, waiters, due, low, cursor, last, ends of the two lists, holders by limit
+  lock1: bytes(
+    TOKEN_2,
+    '00 02 02',
+    IN_3_S,
+    '00',
+    NONE,
+    IN_10_S,
+    '92 a5"ann.1" a5"bob.1"',
+    '92 a5"bob.2" a5"ann.2"',
+    '82 0201 0001',
+  ),
+  // deadline, token, limit, ttl, fixed, forced, stamp, who, previous, next
+  'c:ann.1': bytes(IN_10_S, TOKEN_1, '02', 'cd 2710', NO, YES, STAMP, ANN, NONE, 'a5"bob.1"'),
+  'c:bob.1': bytes(IN_3_S, TOKEN_2, '00', 'cd 0bb8', YES, NO, STAMP, BOB, 'a5"ann.1"', NONE),
+  'c:bob.2': bytes('00 00 01', 'cd 1388', NO, NO, STAMP, BOB, NONE, 'a5"ann.2"'),
+  'c:ann.2': bytes('00 00 01', 'cd 2710', NO, NO, STAMP, ANN, 'a5"bob.2"', NONE),
+  // alive until, stamp, channel, waiters
+  'p:ann': bytes(IN_10_S, STAMP, 'b2 "lock:~locked:ann.1"', '01'),
+  'p:bob': bytes(IN_5_S, STAMP, 'b2 "lock:~locked:bob.2"', '01'),
+};
+
+const TOKEN = START * 1000;
+const claim = (id, limit, ttl, fixed = false) => ({
+  key: 'job',
+  id,
+  limit,
+  ttl,
+  fixed,
+  active: true,
+  token: TOKEN,
+});
+const claims = {
+  permit: claim('ann.1', 2, 10_000),
+  reader: claim('bob.1', Infinity, 3000, true),
+  first: claim('bob.2', 1, 5000),
+  second: claim('ann.2', 1, 10_000),
+};
+
+let rig: Rig;
+let ann, bob, redis;
+
+beforeAll(async () => {
+  rig = await startRig(['ann', 'bob']);
+  [ann, bob] = rig.sessions;
+  redis = rig.server.client;
+});
+beforeEach(() => rig.reset());
+afterEach(() => void jest.restoreAllMocks());
+afterAll(() => rig.stop());
+
+const mapValues = (fields, change) =>
+  Object.fromEntries(Object.entries(fields).map(([name, value]) => [name, change(value)]));
+const store = (fields) =>
+  redis.hset(
+    'lock:job',
+    mapValues(fields, (hex) => Buffer.from(hex, 'hex')),
+  );
+const stored = async () => mapValues(await redis.hgetallBuffer('lock:job'), (value) => value.toString('hex'));
+const stampAt70s = () => jest.spyOn(performance, 'now').mockReturnValue(70_000);
+const state = async () => (await ask(ann, 'inspect', 'job')).value;
+
+describe('a lock', () => {
+  it('is written in the same bytes', async () => {
+    stampAt70s();
+    await ask(ann, 'acquire', claims.permit, true);
+    expect(await stored()).toEqual(SOLO);
+    await ask(bob, 'acquire', claims.reader, true);
+    await ask(bob, 'acquire', claims.first, true);
+    await ask(ann, 'acquire', claims.second, true);
+    await ask(bob, 'evict', 'job', 'ann.1');
+    expect(await stored()).toEqual(GENERAL);
+    expect(await rig.names()).toEqual(['lock:job']);
+  });
+
+  it('is read in the short form', async () => {
+    stampAt70s();
+    await store(SOLO);
+    expect(await ask(ann, 'renew', claims.permit, 20_000)).toEqual({ status: 'ok' });
+    expect(await ask(bob, 'acquire', claims.first, false)).toMatchObject({
+      status: 'busy',
+      retryAfter: 20_000,
+    });
+    const holder = { id: 'ann.1', owner: 'ann-host:1', token: TOKEN, since: START, expiresIn: 20_000 };
+    expect(await state()).toEqual({ holders: [holder], waiting: 0 });
+    expect(await ask(bob, 'acquire', claims.reader, false)).toEqual({ status: 'granted', token: TOKEN + 1 });
+  });
+
+  it('is read in the general form, and its queue is served', async () => {
+    await store(GENERAL);
+    expect(await state()).toEqual({
+      holders: [
+        { id: 'ann.1', owner: 'ann-host:1', token: TOKEN, since: START, expiresIn: 10_000 },
+        { id: 'bob.1', owner: 'bob-host:1', token: TOKEN + 1, since: START, expiresIn: 3000 },
+      ],
+      waiting: 2,
+    });
+    expect(await ask(ann, 'renew', claims.permit, 10_000)).toEqual({ status: 'forced' });
+    await ask(ann, 'release', claims.permit);
+    await ask(ann, 'evict', 'job', 'bob.1');
+    expect(await state()).toMatchObject({ holders: [{ id: 'bob.2', token: TOKEN + 2, expiresIn: 5000 }] });
+    await ask(bob, 'release', claims.first);
+    await rig.heardAll();
+    expect(rig.hosts.map(({ news }) => news)).toEqual([
+      ['granted job ann.2'],
+      ['revoked bob.1', 'granted job bob.2'],
+    ]);
+    await ask(ann, 'release', claims.second);
+    expect(await rig.names()).toEqual([]);
+  });
+
+  it('in a form that this version does not know counts as held, and is left alone', async () => {
+    for (const fields of [{ lock2: bytes('01') }, { 'ann.9': bytes('a5 "solo2" 01') }]) {
+      await rig.reset();
+      await store(fields);
+      expect(await ask(bob, 'acquire', claims.first, true)).toMatchObject({ status: 'busy' });
+      await Promise.all([ask(bob, 'release', claims.first), ask(bob, 'force', 'job'), rig.sweep()]);
+      expect(await stored()).toEqual(fields);
+    }
+  });
+});
+
+describe('wake-ups', () => {
+  const MESSAGE = '[["bob.1"],["bob.2","1700000000000002",70000,"lock:job"]]';
+
+  it('are written in the same text', async () => {
+    await store(GENERAL);
+    await ask(ann, 'release', claims.permit);
+    const spy = redis.duplicate();
+    try {
+      await spy.subscribe('lock:~locked:bob.2');
+      const heard = new Promise((resolve) => spy.once('message', (_, text) => resolve(text)));
+      await ask(ann, 'evict', 'job', 'bob.1');
+      expect(await heard).toBe(MESSAGE);
+    } finally {
+      await spy.quit();
+    }
+  });
+
+  it('are read', async () => {
+    const granted = jest.spyOn(rig.hosts[1], 'granted');
+    await redis.publish('lock:~locked:bob.2', MESSAGE);
+    await rig.heardAll();
+    expect(rig.hosts[1].news).toEqual(['revoked bob.1', 'granted job bob.2']);
+    expect(granted.mock.calls[0].slice(0, 3)).toEqual(['job', 'bob.2', TOKEN + 2]);
+  });
+});
+
+describe('a rate limit', () => {
+  const name = 'lock:~locked:rate:60000:job';
+  const call = async (id) => (await ask(ann, 'rate', { key: 'job', id, limit: 1, per: 60_000 })).value;
+
+  it('is written as the same sorted set', async () => {
+    await call('ann.1');
+    expect(await rig.names()).toEqual([name]);
+    expect(await redis.zrange(name, 0, -1, 'WITHSCORES')).toEqual(['ann.1', '1700000000000000']);
+  });
+
+  it('is read', async () => {
+    await redis.zadd(name, '1699999990000000', 'bob.1');
+    expect(await call('ann.1')).toEqual({ allowed: false, remaining: 0, retryAfter: 50_000 });
+  });
+});
+
+describe('a run-once job', () => {
+  const name = 'lock:~locked:once:job';
+  const MARK = { id: 'ann.1', tick: '7', due: '1700000000900', keep: '1700000001100' };
+  const turn = async (id, tick) =>
+    (await ask(ann, 'turn', { key: 'job', id, per: 1000, slack: 100, tick })).value;
+
+  it('is written as the same hash', async () => {
+    await turn('ann.1', 7);
+    expect(await rig.names()).toEqual([name]);
+    expect(await redis.hgetall(name)).toEqual(MARK);
+  });
+
+  it('is read', async () => {
+    await redis.hset(name, MARK);
+    const answers = [
+      await turn('bob.1', 7),
+      await turn('bob.1', 0),
+      await turn('ann.1', 7),
+      await turn('bob.1', 8),
+    ];
+    expect(answers).toEqual([false, false, true, true]);
+  });
+});
+
+describe('the record of a server', () => {
+  it('is written with the same fields', async () => {
+    const { run_id: run, master_replid: replid } = await rig.server.info();
+    const time = expect.any(Number);
+    expect(JSON.parse(await redis.hget('lock:~locked:server:0', 'state1'))).toEqual({
+      history: { run, replid, since: time, overlapUntil: 0, quietUntil: 0 },
+      longest: 1000,
+      longestUntil: time,
+      sweptAt: time,
+    });
+  });
+
+  it('is read: a newcomer keeps the quiet period that another began', async () => {
+    const { run_id: run, master_replid: replid } = await rig.server.info();
+    const [since, end] = [Date.now(), Date.now() + 600_000];
+    const history = `{"run":"${run}","replid":"${replid}","since":${since},"overlapUntil":0,"quietUntil":${end}}`;
+    const record = `{"longest":1000,"longestUntil":${end},"sweptAt":0,"history":${history}}`;
+    await redis.hset('other:~locked:server:0', 'state1', record);
+
+    const host = new Host('cyd');
+    jest.spyOn(host.log, 'write').mockImplementation();
+    const settings = { prefix: 'other:', allowEviction: false, name: 'Redis' };
+    const newcomer = new RedisSession(host, resolveTarget('redis', rig.server.url), settings);
+    try {
+      await newcomer.open();
+      const answer = await ask(newcomer, 'acquire', claims.first, false);
+      expect(answer.status).toBe('unavailable');
+      expect(answer.retryIn).toBeGreaterThan(500_000);
+    } finally {
+      newcomer.close();
+    }
+  });
+});
