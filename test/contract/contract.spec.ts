@@ -10,6 +10,7 @@ import './behaviours/rate-limit';
 import './behaviours/run-once';
 import './behaviours/leader';
 import './behaviours/operating';
+import './behaviours/neighbours';
 import './behaviours/quorum';
 import './behaviours/tidiness';
 import { stopStores } from './stores';

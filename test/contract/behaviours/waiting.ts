@@ -57,6 +57,19 @@ describe('waiting', () => {
     expect(entered).toEqual([1, 2, 4, 5]);
   });
 
+  onAllButQuorum('a waiter is handed the lock without polling', async ({ a, key, instance }) => {
+    const locks = await instance();
+    const asks = jest.spyOn(locks.locker.desk.store, 'acquire');
+    const held = await a.acquire(key, { ttl: '1h' });
+    const waiter = locks.withLock(key, () => {});
+    await queued(a, key, 1);
+    await sleep(150);
+    await held.release();
+    await waiter;
+    // The first heartbeat would come after more than 3 s.
+    expect(asks).toHaveBeenCalledTimes(1);
+  });
+
   onAll('a wait lasts its whole length, then fails for good', async ({ a, b, key }) => {
     const held = await a.acquire(key);
     const work = jest.fn();

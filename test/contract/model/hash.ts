@@ -38,9 +38,10 @@ function tally(items: (string | number)[]) {
   return counts;
 }
 
-export async function readLock(client, key: string): Promise<StoredLock> {
+/** `rest`: how many milliseconds late the end of a lease may be noticed. */
+export async function readLock(client, key: string, rest = 0): Promise<StoredLock> {
   const { lock1: head, ...fields } = JSON.parse(await client.eval(DUMP, 1, `lock:${key}`));
-  if (head) return readGeneral(head, fields);
+  if (head) return readGeneral(head, fields, rest);
   const holders = Object.entries(fields).map(([id, solo]) => {
     const [form, deadline, token, limit, , , , who] = values(solo);
     assert.strictEqual(form, 'solo1');
@@ -50,7 +51,7 @@ export async function readLock(client, key: string): Promise<StoredLock> {
   return { holders, queue: [], alive: {} };
 }
 
-function readGeneral(head, fields): StoredLock {
+function readGeneral(head, fields, rest: number): StoredLock {
   const [token, , count, waiting, due, , cursor, last, holderEnds, queueEnds, limits] = values(head);
 
   // Takes each claim out of `fields`, so that a cycle fails and an orphan is left over.
@@ -78,7 +79,7 @@ function readGeneral(head, fields): StoredLock {
   assert(cursor === '' || holders.some(({ id }) => id === cursor), 'the cursor is on a holder');
   for (const holder of holders) {
     assert(holder.token > 0 && holder.token <= token, `the token of ${holder.id}`);
-    assert(holder.deadline >= due, `${holder.id} is not due before the lock is`);
+    assert(holder.deadline + rest >= due, `${holder.id} is not due before the lock is`);
     assert(holder.deadline <= last, `the key would not expire under ${holder.id}`);
   }
   for (const waiter of queue) assert.strictEqual(waiter.deadline, 0, `${waiter.id} has no lease`);

@@ -146,12 +146,15 @@ async function expectAllToExpire() {
   same(await rig.names(), [], 'the keys that a sweep leaves');
 }
 
+/** Between two walks of a crowd the script rests a millisecond for every 20 holders. */
+const rest = () => Math.floor(caller.claims.size / 20);
+
 /** Waits out the follow-up calls that a session makes for a crowd: each round trip lets at least one through. */
 async function settled(key: string) {
   for (let before; ;) {
     await Promise.all(rig.sessions.map((session) => ask(session, 'inspect', 'a bystander')));
     const state = JSON.stringify(await rig.server.client.hgetBuffer(`lock:${key}`, 'lock1'));
-    if (state === before) return readLock(rig.server.client, key);
+    if (state === before) return readLock(rig.server.client, key, rest());
     before = state;
   }
 }
@@ -194,7 +197,7 @@ async function checkRules(steps: any[]) {
       for (const { id, token } of holders) tokens.see(key, id, token);
       assert(holders.length <= room(holders), 'no limit is exceeded');
       assert(
-        holders.every(({ deadline }) => deadline > caller.time),
+        holders.every(({ deadline }) => deadline + rest() > caller.time),
         'leases that have ended are gone',
       );
       if (queue.length > 0) {
