@@ -8,6 +8,7 @@ import { findRedis, installHint } from './lib/server-binaries.mjs';
 import { buildDemo, buildLibrary, fail, installDependencies } from './setup.mjs';
 
 const LOOPBACK = '127.0.0.1';
+const parent = process.ppid;
 
 installDependencies();
 buildLibrary();
@@ -25,6 +26,8 @@ async function start() {
   await checkAddress(host, port);
   const redisProgram = redisUrl ? undefined : findRedis();
   for (const signal of ['SIGINT', 'SIGTERM', 'SIGHUP']) process.on(signal, () => stop(0));
+  // npm passes a signal only to the shell between it and this script, so watch for that shell to go.
+  setInterval(() => process.ppid !== parent && stop(0), 250);
 
   const a = format({ protocol: 'http', hostname: host, port });
   if (redisUrl || redisProgram) {

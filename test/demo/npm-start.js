@@ -8,10 +8,13 @@ const checkout = path.join(__dirname, '../..');
 /**
  * Runs what `npm start` runs, in its own process group as a terminal would, on a free port unless `env` says
  * otherwise. It runs in `cwd`, by default this folder, so that the developer's own .env is not read.
+ * With `shell`, `pid` is a shell that waits for it, as under npm.
  */
-async function npmStart({ env = {}, cwd = __dirname, root = checkout } = {}) {
+async function npmStart({ env = {}, cwd = __dirname, root = checkout, shell = false } = {}) {
   const { port, release } = await reservePort();
-  const child = spawn(process.execPath, [path.join(root, 'scripts/start.mjs')], {
+  const command = [process.execPath, path.join(root, 'scripts/start.mjs')];
+  if (shell) command.unshift('sh', '-c', '"$@"; exit', 'sh');
+  const child = spawn(command[0], command.slice(1), {
     cwd,
     env: { ...process.env, PORT: String(port), HOST: '', REDIS_URL: '', PEER_URL: '', ...env },
     detached: true,

@@ -41,8 +41,11 @@ describe('npm start', () => {
     },
   );
 
-  it.concurrent('leaves no process even when it is killed', async () => {
-    const demo = await start({});
+  it.concurrent.each([
+    ['it', false],
+    ["npm's shell", true],
+  ])('leaves no process when %s is killed', async (_, shell) => {
+    const demo = await start({ shell });
     await demo.ready();
     const family = descendantsOf(demo.pid);
     expect(family.length).toBeGreaterThanOrEqual(3);

@@ -19,16 +19,12 @@ import type { Purchase } from './shop.controller';
 
 const ARRIVAL_GAP_MS = 15;
 
-/** Times are milliseconds from the start of the race. */
-interface Buyer extends Purchase {
-  asked: number;
-}
-
 interface Race {
   store: 'redis' | 'memory';
   stock: number;
   sold: number;
-  buyers: Buyer[];
+  /** In order of arrival. Their times are milliseconds since the first one. */
+  buyers: Purchase[];
 }
 
 /** Plays the crowd for the page. A browser would send only six requests to a host at a time. */
@@ -52,15 +48,20 @@ export class RaceController {
     const self = format({ protocol: 'http', hostname: socket.localAddress, port: socket.localPort });
     const instances = [self, this.settings.peerUrl ?? self];
     const path = `/sales/${sale}/${locked ? 'buy' : 'buy-unlocked'}`;
-    const start = Date.now();
-    const buyers = await Promise.all(
-      Array.from({ length: count }, async (_, index): Promise<Buyer> => {
+    const purchases = await Promise.all(
+      Array.from({ length: count }, async (_, index) => {
         await setTimeout(index * ARRIVAL_GAP_MS);
-        const asked = Date.now() - start;
-        const purchase = await buy(new URL(path, instances[index % 2]));
-        return { ...purchase, asked, began: purchase.began - start, ended: purchase.ended - start };
+        return buy(new URL(path, instances[index % 2]));
       }),
     );
+
+    const start = purchases.sort((a, b) => a.asked - b.asked)[0].asked;
+    const buyers = purchases.map((p) => ({
+      ...p,
+      asked: p.asked - start,
+      began: p.began - start,
+      ended: p.ended - start,
+    }));
     const sold = buyers.filter((buyer) => buyer.bought).length;
     return { store: this.settings.redisUrl ? 'redis' : 'memory', stock, sold, buyers };
   }

@@ -1,4 +1,12 @@
-import { Controller, Inject, NotFoundException, Param, ParseUUIDPipe, Post } from '@nestjs/common';
+import {
+  Controller,
+  createParamDecorator,
+  Inject,
+  NotFoundException,
+  Param,
+  ParseUUIDPipe,
+  Post,
+} from '@nestjs/common';
 import { Locked } from 'nestjs-locked';
 import { Database } from '../database';
 import { SETTINGS, type Settings } from '../settings';
@@ -7,8 +15,12 @@ import { type Span, work } from '../work';
 const LOOKUP_MS = 25;
 const PAYMENT_MS = 200;
 
+/** Arguments are worked out before the lock is asked for, so this is when the wait began. */
+const Arrival = createParamDecorator(() => Date.now());
+
 export interface Purchase extends Span {
   instance: string;
+  asked: number;
   /** The stock that this buyer read. */
   saw: number;
   bought: boolean;
@@ -24,16 +36,16 @@ export class ShopController {
 
   @Post('buy')
   @Locked('sale:{param.sale}')
-  buy(@Param('sale', ParseUUIDPipe) sale: string): Promise<Purchase> {
-    return this.checkout(sale);
+  buy(@Param('sale', ParseUUIDPipe) sale: string, @Arrival() asked: number): Promise<Purchase> {
+    return this.checkout(sale, asked);
   }
 
   @Post('buy-unlocked')
-  buyUnlocked(@Param('sale', ParseUUIDPipe) sale: string): Promise<Purchase> {
-    return this.checkout(sale);
+  buyUnlocked(@Param('sale', ParseUUIDPipe) sale: string, @Arrival() asked: number): Promise<Purchase> {
+    return this.checkout(sale, asked);
   }
 
-  private async checkout(sale: string): Promise<Purchase> {
+  private async checkout(sale: string, asked: number): Promise<Purchase> {
     const began = Date.now();
     const stock = await this.database.read<number>(`stock:${sale}`);
     if (stock === undefined) throw new NotFoundException('There is no such sale');
@@ -42,6 +54,13 @@ export class ShopController {
       await work(PAYMENT_MS);
       await this.database.write(`stock:${sale}`, stock - 1);
     }
-    return { instance: this.settings.instance, saw: stock, bought: stock > 0, began, ended: Date.now() };
+    return {
+      instance: this.settings.instance,
+      saw: stock,
+      bought: stock > 0,
+      asked,
+      began,
+      ended: Date.now(),
+    };
   }
 }
