@@ -57,7 +57,10 @@ async function startCluster({ replicas = 1, ...options } = {}) {
   const servers = await times(SHARDS * (replicas + 1), () => startNode(options));
   const proxies = servers.flatMap((server) => [server.peerProxy, server.busProxy]).filter(Boolean);
   const nodes = servers.map(({ port }) => ({ host, port }));
-  const clientOptions = options.partitionable ? { natMap: natMap(servers) } : {};
+  const clientOptions = {
+    ...(options.partitionable && { natMap: natMap(servers) }),
+    ...(options.password && { redisOptions: { password: options.password } }),
+  };
   const clients = [];
   const isolated = new Set();
   const reachable = () => servers.filter((server) => server.running && !isolated.has(server));
@@ -112,6 +115,18 @@ async function startCluster({ replicas = 1, ...options } = {}) {
     primaryOf,
     replicaOf,
     moveSlot,
+    /** Adds a primary that has no slots yet. */
+    async addShard() {
+      const node = await startNode({ ...options, partitionable: false });
+      for (const peer of servers) await node.client.cluster('MEET', host, peer.peerPort, peer.busPort);
+      servers.push(node);
+      await until(
+        async () => (await node.client.cluster('INFO')).includes('cluster_state:ok'),
+        'the new node',
+      );
+      await settled();
+      return node;
+    },
     /** A new client, which `stop()` closes. */
     connect(extra) {
       const client = new Cluster(nodes, { ...clientOptions, ...extra }).on('error', () => {});

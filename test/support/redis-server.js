@@ -33,7 +33,7 @@ class RedisServer {
     this.#keepFolder = afterExit('rm', '-rf', this.dir);
 
     const config = { ...defaults, port: this.port, ...options.config };
-    if (password) config.requirepass = JSON.stringify(password);
+    if (password) config.requirepass = config.masterauth = JSON.stringify(password);
     const lines = Object.entries(config).map(([name, value]) => `${name} ${value}\n`);
     fs.writeFileSync(path.join(this.dir, 'redis.conf'), lines.join(''));
   }
@@ -67,6 +67,7 @@ class RedisServer {
       password,
       retryStrategy: () => 20,
       disconnectTimeout: 0,
+      enableReadyCheck: false,
     });
     this.client.on('error', () => {});
     await this.client.ping();

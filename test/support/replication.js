@@ -23,7 +23,7 @@ async function startMember({ partitionable, config, ...options }, announce) {
 /** The `natMap` that sends a client to `portOf(server)` for each announced address. */
 function natMap(servers, portOf = (server) => server.port) {
   return Object.fromEntries(
-    servers.map((server) => [`${host}:${server.peerPort}`, { host, port: portOf(server) }]),
+    servers.map((server) => [`${host}:${server.peerPort ?? server.port}`, { host, port: portOf(server) }]),
   );
 }
 

@@ -12,11 +12,13 @@ async function startSentinel({ downAfter = 2000, ...options } = {}) {
   const sentinels = await times(3, () =>
     startRedis({
       binary: options.binary,
+      password: options.password,
       sentinel: true,
       config: {
         'sentinel monitor': `${name} ${host} ${group.primary.peerPort} 2`,
         'sentinel down-after-milliseconds': `${name} ${downAfter}`,
         'sentinel failover-timeout': `${name} 3000`,
+        ...(options.password && { 'sentinel auth-pass': `${name} ${JSON.stringify(options.password)}` }),
       },
     }),
   );
@@ -48,6 +50,7 @@ async function startSentinel({ downAfter = 2000, ...options } = {}) {
   const redis = {
     name,
     sentinels: sentinels.map(({ port }) => ({ host, port })),
+    ...(options.password && { password: options.password, sentinelPassword: options.password }),
     ...(options.partitionable && { natMap: natMap(servers) }),
   };
   return {

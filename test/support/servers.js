@@ -17,7 +17,7 @@ async function startQuorum({ size = 5, ...options } = {}) {
 /** Turns `lockOptions` into module options. For a Cluster that makes a client, which `disconnect()` closes. */
 function toModuleOptions(lockOptions) {
   const { cluster, options } = lockOptions.redis ?? {};
-  if (!cluster) return { options: lockOptions, disconnect() {} };
+  if (!Array.isArray(cluster)) return { options: lockOptions, disconnect() {} };
   const redis = new Cluster(cluster, { lazyConnect: true, ...options }).on('error', () => {});
   return { options: { ...lockOptions, redis }, disconnect: () => redis.disconnect() };
 }
@@ -31,11 +31,13 @@ async function startRoute({ servers, sentinels = [], lockOptions: { redis, quoru
   const proxies = await Promise.all(targets.map((target) => startProxy(target)));
   const to = (server) => proxies[targets.indexOf(server)];
   const address = (server) => ({ host, port: to(server).port });
-  const nat = { natMap: natMap(servers, (server) => to(server).port) };
+  // Sentinels too, since each names the others.
+  const nat = { natMap: natMap(targets, (server) => to(server).port) };
 
   function lockOptions() {
     if (quorum) return { quorum: proxies.map(({ url }) => url) };
-    if (redis.cluster) return { redis: { cluster: servers.map(address), options: nat } };
+    if (redis.cluster)
+      return { redis: { cluster: servers.map(address), options: { ...redis.options, ...nat } } };
     if (redis.sentinels) return { redis: { ...redis, sentinels: sentinels.map(address), ...nat } };
     return { redis: proxies[0].url };
   }
