@@ -7,7 +7,7 @@ import { channels } from './events.js';
 import { Hold } from './hold.js';
 import type { Lease } from './lease.js';
 import type { Settings } from './options.js';
-import { Seat } from './seat.js';
+import { leaveAll, Seat } from './seat.js';
 import { Alarm, now } from './timed.js';
 
 /** Past this many waiting claims in a process, new calls are refused rather than left to fill the heap. */
@@ -30,6 +30,7 @@ export class Acquisition implements Call {
   private readonly start = now();
   private readonly chain: Frame | undefined = innermost();
   private readonly id: string;
+  private seats: Seat[] = [];
   private claims = 0;
   private waited = false;
   private warning: Alarm | undefined = undefined;
@@ -44,27 +45,27 @@ export class Acquisition implements Call {
     this.id = desk.newId();
   }
 
-  async run(): Promise<Hold> {
+  /** Calls back in the caller's context. No other code runs between the last check of the leases and `granted`. */
+  run(granted: (hold: Hold) => void, refused: (error: unknown) => void): void {
     const { keys } = this.request;
-    const seats: Seat[] = [];
-    try {
-      if (keys.length > 1) await this.takeAll(seats);
-      else {
-        const taken = await this.take(keys[0]);
-        seats.push(taken instanceof Seat ? taken : new Seat(taken));
-      }
-      this.cancellation?.throwIfCancelled();
-      for (const { lease } of seats)
-        if (!lease.holds()) throw new LockUnavailableError(lease.key, lease.loss);
-      return this.enter(seats);
-    } catch (error) {
-      const released = Promise.all(seats.map((seat) => seat.leave()));
-      // An unreachable store would only hold up the refusal.
-      if (!(error instanceof LockUnavailableError)) await released;
-      throw this.explain(error);
-    } finally {
+    const giveUp = (error: unknown): void => {
       this.warning?.sleep();
-    }
+      const shown = this.explain(error);
+      leaveAll(this.seats, () => refused(shown));
+      // An unreachable store would only hold up the refusal.
+      if (error instanceof LockUnavailableError) refused(shown);
+    };
+    const enter = (taken: Seat | Lease | void): void => {
+      let hold: Hold;
+      try {
+        if (taken) this.seats = [taken instanceof Seat ? taken : new Seat(taken)];
+        hold = this.enter();
+      } catch (error) {
+        return giveUp(error);
+      }
+      granted(hold);
+    };
+    (keys.length > 1 ? this.takeAll() : this.take(keys[0])).then(enter, giveUp);
   }
 
   queued(): void {
@@ -74,13 +75,16 @@ export class Acquisition implements Call {
     if (channels.waiting.hasSubscribers) channels.waiting.publish({ key: keys[0], keys, label });
     const own = this.waitEnd === Infinity && keys.find((key) => this.blocksItself(key));
     if (!own) return;
-    const message = `${label} waits without end for "${own}", which its own call chain holds. See \`reentrant\``;
     this.warning = new Alarm(() => {
-      if (this.blocksItself(own)) this.desk.log.write('error', 'deadlock', message);
+      if (this.blocksItself(own)) this.logDeadlock(own);
     }).in(this.settings.ttl);
   }
 
-  private enter(seats: Seat[]): Hold {
+  private enter(): Hold {
+    const { seats } = this;
+    this.warning?.sleep();
+    this.cancellation?.throwIfCancelled();
+    for (const { lease } of seats) if (!lease.holds()) throw new LockUnavailableError(lease.key, lease.loss);
     const { keys, label, use } = this.request;
     const time = now();
     for (const { lease, outer } of seats) {
@@ -98,7 +102,8 @@ export class Acquisition implements Call {
    * Waits for keys in sorted order only, so calls cannot deadlock. Free keys are tried many at a time,
    * and those beyond the first busy one are given back before waiting for it.
    */
-  private async takeAll(seats: Seat[]): Promise<void> {
+  private async takeAll(): Promise<void> {
+    const { seats } = this;
     const sorted = this.request.keys.toSorted();
     const joins = sorted.some((key) => this.joinable(key));
     for (let width = 1; seats.length < sorted.length;) {
@@ -109,7 +114,7 @@ export class Acquisition implements Call {
       let refusal: PromiseRejectedResult | undefined;
       for (const tried of tries) {
         if (tried.status === 'rejected') refusal ??= tried;
-        else if (refusal) void (tried.value as Lease).release();
+        else if (refusal) (tried.value as Lease).release();
         else seats.push(tried.value instanceof Seat ? tried.value : new Seat(tried.value));
       }
       if (refusal && (width === 1 || !(refusal.reason instanceof LockBusyError))) throw refusal.reason;
@@ -171,11 +176,18 @@ export class Acquisition implements Call {
     return limit === 1 || limit === Infinity;
   }
 
+  private logDeadlock(key: string): void {
+    const message = `${this.request.label} waited for "${key}", which its own call chain holds. See \`reentrant\``;
+    this.desk.log.write('error', 'deadlock', message);
+  }
+
   private explain(error: unknown): unknown {
     const busy = error instanceof LockBusyError;
     if (!busy && !(error instanceof LockUnavailableError)) return error;
     const { keys, label } = this.request;
     const shown = busy && this.blocksItself(error.key) ? new LockDeadlockError(error.key) : error;
+    // Nest logs no HttpException, and this one is a bug in the caller, unless that only asked.
+    if (shown !== error && label !== 'tryAcquire') this.logDeadlock(error.key);
     const event = { key: keys[0], keys, label, waited: now() - this.start, error: shown };
     channels[busy ? 'busy' : 'unavailable'].publish(event);
     return shown;

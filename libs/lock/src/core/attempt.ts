@@ -51,6 +51,10 @@ export class Attempt extends Timed implements Waiter {
     this.ask();
   }
 
+  get unopposed(): boolean {
+    return this.limit === 1 && !this.line;
+  }
+
   ask(): void {
     if (!this.active) return;
     this.askAgain = this.asking;
@@ -118,7 +122,7 @@ export class Attempt extends Timed implements Waiter {
   private fail(error: unknown): void {
     if (!this.active) return;
     this.finish(false);
-    if (this.known || this.asking) void this.desk.release(this);
+    if (this.known || this.asking) this.desk.release(this);
     this.reject(error);
   }
 

@@ -2,7 +2,7 @@ import { randomBytes } from 'node:crypto';
 import { hostname } from 'node:os';
 import { LockUnavailableError } from './errors.js';
 import type { Log } from './log.js';
-import type { Answer, Claim, Failure, LockStore, Reply, StoreHost, StoreSession } from './store.js';
+import type { Answer, Claim, Failure, LockStore, Reply, Standing, StoreHost, StoreSession } from './store.js';
 import { Alarm, now } from './timed.js';
 
 /** How long past its wait a call gives the store to answer. */
@@ -67,8 +67,7 @@ export class Desk implements StoreHost {
     const waiter = this.waiters.get(id);
     if (waiter) waiter.handedOver(token, after);
     // Its withdrawal never arrived, and others would wait out its lease.
-    else if (!this.holders.has(id))
-      void this.release({ key, id, limit: 1, ttl: 0, fixed: false, active: false });
+    else if (!this.holders.has(id)) this.release({ key, id, limit: 1, ttl: 0, fixed: false, active: false });
   }
 
   revoked(id: string): void {
@@ -87,31 +86,27 @@ export class Desk implements StoreHost {
 
   /**
    * Ends a claim, and goes on trying in the background until it would have expired.
-   * Gives `false` only if the store certainly did not have it.
+   * `done` gets `false` only if the store certainly did not have it.
    */
-  release(claim: Claim): Promise<boolean> {
-    return new Promise((resolve) => {
-      const start = now();
-      let answered = false;
-      let inDoubt = false;
-      const answer = (found: boolean): void => {
-        if (!answered) this.releasing--;
+  release(claim: Claim, done?: (found: boolean) => void): void {
+    const start = now();
+    let answered = false;
+    let inDoubt = false;
+    const hear: Reply<Standing> = (reply) => {
+      const failed = reply.status === 'unavailable';
+      const spent = failed ? now() - start : 0;
+      if (failed) inDoubt ||= reply.sent;
+      if (!answered && (!failed || spent > GRACE / 2 || this.closed)) {
         answered = true;
-        resolve(found);
-      };
-      const send = (): void => {
-        if (this.closed) return answer(true);
-        this.store.release(claim, (reply) => {
-          if (reply.status !== 'unavailable') return answer(inDoubt || reply.status !== 'gone');
-          inDoubt ||= reply.sent;
-          const spent = now() - start;
-          if (spent > GRACE / 2 || this.closed) answer(true);
-          if (spent < claim.ttl + GRACE && !this.closed) new Alarm(send).in(answered ? 250 : 25);
-        });
-      };
-      this.releasing++;
-      send();
-    });
+        this.releasing--;
+        done?.(inDoubt || reply.status !== 'gone');
+      }
+      if (!failed || this.closed || spent > claim.ttl + GRACE) return;
+      new Alarm(() => this.store.release(claim, hear)).in(answered ? 250 : 25);
+    };
+    if (this.closed) return done?.(true);
+    this.releasing++;
+    this.store.release(claim, hear);
   }
 
   /** Asks until the store answers or the grace has passed. */

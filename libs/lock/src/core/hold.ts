@@ -5,7 +5,7 @@ import { channels, type LockEvent } from './events.js';
 import type { Lease, LeaseWatcher } from './lease.js';
 import type { Lock } from './lock.js';
 import { describe } from './log.js';
-import type { Seat } from './seat.js';
+import { leaveAll, type Seat } from './seat.js';
 import { publicId } from './store.js';
 import { detached, now } from './timed.js';
 import { type Duration, leaseLength } from './values.js';
@@ -25,7 +25,8 @@ export class Hold implements Lock, Frame, LeaseWatcher {
     private readonly label: string,
     private readonly since: number,
   ) {
-    for (const { lease } of seats) lease.watchers = [...lease.watchers, this];
+    for (const { lease } of seats)
+      lease.watchers = lease.watchers.length ? [...lease.watchers, this] : [this];
   }
 
   get key(): string {
@@ -65,13 +66,21 @@ export class Hold implements Lock, Frame, LeaseWatcher {
   }
 
   release(): Promise<boolean> {
-    if (this.ended) return Promise.resolve(false);
+    return new Promise((resolve) => this.end(resolve));
+  }
+
+  /** Callbacks, here and below, because every promise costs a run of the async hooks. */
+  end(done: (held: boolean) => void): void {
+    if (this.ended) return done(false);
     this.check();
     this.ended = true;
-    if (channels.released.hasSubscribers)
+    if (channels.released.hasSubscribers) {
       channels.released.publish(this.event({ held: now() - this.since, error: this.loss }));
-    if (this.seats.length === 1) return this.leave(this.seats[0]);
-    return Promise.all(this.seats.map((seat) => this.leave(seat))).then((held) => held.every(Boolean));
+    }
+    for (const { lease } of this.seats) {
+      if (lease.watchers.length > 1) lease.watchers = lease.watchers.filter((each) => each !== this);
+    }
+    leaveAll(this.seats, done);
   }
 
   async [Symbol.asyncDispose](): Promise<void> {
@@ -112,12 +121,5 @@ export class Hold implements Lock, Frame, LeaseWatcher {
 
   private check(): void {
     if (!this.ended) for (const { lease } of this.seats) lease.holds();
-  }
-
-  private leave(seat: Seat): Promise<boolean> {
-    const { lease } = seat;
-    if (seat.outer || lease.watchers.length > 1)
-      lease.watchers = lease.watchers.filter((each) => each !== this);
-    return seat.leave();
   }
 }

@@ -9,6 +9,8 @@ export interface LeaseWatcher {
   lost(lease: Lease): void;
 }
 
+const NOBODY: readonly LeaseWatcher[] = [];
+
 /** The part of a lease that is safe to use. The rest allows for a late timer and for clock drift. */
 function usable(span: number): number {
   return span - Math.min(span / 10, 200) - span / 1000;
@@ -20,11 +22,12 @@ export class Lease extends Timed implements Grant, Holder {
   readonly limit: number;
   readonly ttl: number;
   readonly fixed: boolean;
+  readonly unopposed: boolean | undefined;
   active = true;
   drains = true;
   /** Why it was lost. */
   loss: Error | undefined = undefined;
-  watchers: LeaseWatcher[] = [];
+  watchers: readonly LeaseWatcher[] = NOBODY;
   /** Even a fixed lease renews until its call has all its keys. */
   private renewing = true;
   /** The earliest local time at which the store's lease could end. */
@@ -52,6 +55,7 @@ export class Lease extends Timed implements Grant, Holder {
     this.limit = claim.limit;
     this.ttl = claim.ttl;
     this.fixed = claim.fixed;
+    this.unopposed = claim.unopposed;
     desk.holders.set(id, this);
     this.runFrom(from, span);
     this.plan();
@@ -115,15 +119,13 @@ export class Lease extends Timed implements Grant, Holder {
     this.desk.holders.delete(this.id);
   }
 
-  /** Gives whether it was held to the end. */
-  release(): Promise<boolean> {
+  /** `done` gets whether it was held to the end. */
+  release(done?: (held: boolean) => void): void {
     const held = this.holds();
     this.forget();
-    // After a loss of data the store's not knowing it proves nothing.
+    // The store's not knowing it proves nothing after a loss of data, or once the lease may have run out on the way.
     const provable = this.doubts === this.asserted;
-    const released = this.desk.release(this);
-    // Nor does it once the lease may have run out while the release was on its way.
-    return released.then((found) => held && (found || !provable || now() >= this.deadline));
+    this.desk.release(this, (found) => done?.(held && (found || !provable || now() >= this.deadline)));
   }
 
   /** Sets the time left. Gives the cause if the store could not be reached, and throws if the lease is lost. */

@@ -1,11 +1,11 @@
 import { Acquisition, type LockRequest } from './acquisition.js';
-import { innermost, within } from './chain.js';
+import { innermost } from './chain.js';
 import { Desk } from './desk.js';
-import { LockLostError } from './errors.js';
 import { Hold } from './hold.js';
 import type { LockedWork } from './lock.js';
 import type { Log } from './log.js';
 import type { Settings } from './options.js';
+import { perform } from './perform.js';
 import type { Answer, Feature, LockStore, Reply, StoreSession } from './store.js';
 import { until } from './timed.js';
 
@@ -49,24 +49,22 @@ export class Locker {
   }
 
   acquire(request: LockRequest): Promise<Hold> {
-    this.check(request.settings);
-    if (this.opened) return new Acquisition(this.desk, request).run();
-    return this.open().then(() => this.acquire(request));
+    return new Promise((resolve, reject) => this.take(request, resolve, reject));
   }
 
-  async run<T>(hold: Hold, work: LockedWork<T>): Promise<T> {
-    let result: T;
-    try {
-      result = await within(hold, work, hold);
-    } catch (error) {
-      await hold.release();
-      throw error;
-    }
-    const releasedByWork = hold.ended;
-    if (await hold.release()) return result;
-    if (releasedByWork && !hold.loss) return result;
-    const loss = hold.loss ?? hold.report(hold.key, new Error('Redis no longer had it'));
-    throw new LockLostError(loss.key, loss.cause, result);
+  /** Runs `work` under a lock that is held already, and releases it. */
+  run<T>(hold: Hold, work: LockedWork<T>): Promise<T> {
+    return new Promise((resolve, reject) => perform(hold, work, resolve, reject));
+  }
+
+  /** May throw, so call it inside a promise's executor. */
+  take(request: LockRequest, granted: (hold: Hold) => void, refused: (error: unknown) => void): void {
+    this.check(request.settings);
+    if (this.opened) new Acquisition(this.desk, request).run(granted, refused);
+    else
+      this.open()
+        .then(() => this.take(request, granted, refused))
+        .catch(refused);
   }
 
   current(): Hold | undefined {

@@ -52,13 +52,20 @@ export class Seat {
     });
   }
 
-  /** Gives whether the lease was held until now. */
-  leave(): Promise<boolean> {
-    if (--this.users > 0) return Promise.resolve(this.lease.holds());
-    if (!this.outer) return this.lease.release();
+  /** `done` gets whether the lease was held until now. */
+  leave(done: (held: boolean) => void): void {
+    if (--this.users > 0) return done(this.lease.holds());
+    if (!this.outer) return this.lease.release(done);
     const [next] = this.outer.turns!;
     if (next) next();
     else this.outer.turns = undefined;
-    return this.outer.leave();
+    this.outer.leave(done);
   }
+}
+
+/** Leaves them all at once; `done` gets whether every lease was held until now. */
+export function leaveAll(seats: readonly Seat[], done: (held: boolean) => void): void {
+  if (seats.length === 1) return seats[0].leave(done);
+  const left = seats.map((seat) => new Promise<boolean>((resolve) => seat.leave(resolve)));
+  void Promise.all(left).then((held) => done(held.every(Boolean)));
 }

@@ -14,6 +14,8 @@ export interface Claim {
   readonly fixed: boolean;
   /** Once false, an acquire or renewal that has not been sent must not be. */
   readonly active: boolean;
+  /** A hint: it never met another claim on its key. */
+  readonly unopposed?: boolean;
 }
 
 export interface Grant extends Claim {

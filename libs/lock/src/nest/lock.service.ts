@@ -3,6 +3,7 @@ import { LockBusyError, LockDeadlockError, LockError, LockUnavailableError } fro
 import type { Lock, LockedWork } from '../core/lock.js';
 import type { Locker } from '../core/locker.js';
 import { type LockOptions, type Settings, settle } from '../core/options.js';
+import { perform } from '../core/perform.js';
 import type { LockState, RateLimitResult } from '../core/store.js';
 import { duration, keyList, knownOptions, oneKey, refuse } from '../core/values.js';
 import { Campaign, type Leadership } from '../recipes/leader.js';
@@ -35,14 +36,16 @@ export class LockService {
   }
 
   /** Runs `work` under the lock and gives its result. */
-  async withLock<T>(key: LockKey, work: LockedWork<T>, options?: LockOptions): Promise<T> {
-    requireWork(work);
-    const request = {
-      keys: keyList(key),
-      settings: settle(this.locker.defaults, options),
-      label: 'withLock',
-    };
-    return await this.locker.run(await this.locker.acquire(request), work);
+  withLock<T>(key: LockKey, work: LockedWork<T>, options?: LockOptions): Promise<T> {
+    return new Promise((resolve, reject) => {
+      requireWork(work);
+      const request = {
+        keys: keyList(key),
+        settings: settle(this.locker.defaults, options),
+        label: 'withLock',
+      };
+      this.locker.take(request, (hold) => perform(hold, work, resolve, reject), reject);
+    });
   }
 
   /** Waits for the lock. Release it yourself, or declare it with `await using`. */

@@ -1,4 +1,4 @@
-import { Redis, type RedisOptions } from 'ioredis';
+import { Command, Redis, type RedisOptions } from 'ioredis';
 import { Alarm, now, Timed } from '../../core/timed.js';
 
 /** A connection that owes an answer and says nothing for this long is given up. */
@@ -30,6 +30,7 @@ const PLAIN: RedisOptions = {
 
 /** ioredis 6 can speak RESP3, whose replies have other shapes. */
 const RESP2 = { protocol: 2 };
+const UTF8 = { replyEncoding: 'utf8' } as const;
 
 export interface ConnectionEvents {
   up(client: Redis): void;
@@ -91,7 +92,10 @@ export class Connection extends Timed {
       this.heardAt = now();
       this.wakeBy(this.heardAt + SILENCE);
     }
-    client.call(command, args).then(
+    // Set afterwards, since the constructor would flatten the arguments at more cost than all the rest.
+    const request = new Command(command, [], UTF8);
+    request.args = args.map(String);
+    (client.sendCommand(request) as Promise<unknown>).then(
       (reply) => (this.heard(client) ? resolve(reply) : reject(this.cut())),
       (error: Error) => reject(this.heard(client) ? sanitized(error) : this.cut()),
     );

@@ -26,6 +26,8 @@ export interface Operation {
   readonly takes: boolean;
   /** Its batch was refused for the sake of some key, so it goes in a call of its own. */
   alone: boolean;
+  /** A release that will probably find its claim alone in the hash, where HDEL does it without a script. */
+  plain: boolean;
   /** Its slot is being moved to this server. */
   asking: boolean;
   redirects: number;

@@ -61,7 +61,7 @@ export class Listener {
     this.listening = listening;
   }
 
-  private receive(text: string): void {
+  receive(text: string): void {
     const { host, names } = this.context;
     try {
       for (const message of JSON.parse(text) as Message[]) {

@@ -27,6 +27,7 @@ type Decode<T> = (outcome: Outcome, server: ServerState) => T | Failure;
 /** An operation, with the reading of its outcome. */
 export class Request<T> implements Operation {
   alone = false;
+  plain = false;
   asking = false;
   redirects = 0;
 

@@ -4,7 +4,7 @@ import { now, Timed } from '../../core/timed.js';
 import { type Connection, isReplyError } from './connection.js';
 import type { Context, Operation, Outcome, ServerState } from './context.js';
 import { settling } from './operations.js';
-import { Batch, type Script } from './scripts/script.js';
+import { Batch, Code, type Script } from './scripts/script.js';
 
 /** Keeps one script call short, and lets Redis work on one batch while Node builds the next. */
 const BATCH_MAX = 64;
@@ -27,6 +27,8 @@ export interface Peer extends ServerState {
   refusal(): Error | undefined;
   trusted(): boolean;
   doubt(): void;
+  /** Takes wake-ups that came with a reply. */
+  receive(news: string): void;
 }
 
 const NOT_WANTED = failure(new Error('the claim has ended'), false);
@@ -120,6 +122,9 @@ export class Outbox extends Timed {
   private send(batch: Operation[]): void {
     const { server } = this;
     const { script, asking } = batch[0];
+    this.inFlight += batch.length;
+    if (asking) server.connection.call('asking', []).catch(() => undefined);
+    if (batch.length === 1 && batch[0].plain) return this.sendPlain(batch);
     const sentAt = now();
     const cached = this.loaded.has(script);
     const args: (string | number)[] = [cached ? script.sha : script.text, batch.length];
@@ -131,15 +136,31 @@ export class Outbox extends Timed {
       server.replid,
       server.terms,
     );
-    for (const { what, id } of batch) args.push(what, id);
-    this.loaded.add(script);
-    this.inFlight += batch.length;
-    if (asking) server.connection.call('asking', []).catch(() => undefined);
+    for (const { id } of batch) args.push(id);
+    args.push(batch[0].what);
+    for (let index = 1; index < batch.length; index++) {
+      if (batch[index].what !== batch[index - 1].what) args.push(index, batch[index].what);
+    }
+    if (!cached) this.loaded.add(script);
     server.connection.send(
       cached ? 'evalsha' : 'eval',
       args,
       (reply) => this.answered(batch, reply as unknown[], sentAt),
       (error) => this.refused(batch, error),
+    );
+  }
+
+  /** Removing one's own field is right in any history, at any time, so it needs none of the script's checks. */
+  private sendPlain(batch: Operation[]): void {
+    const [operation] = batch;
+    const answered = (removed: unknown): void => {
+      this.landed(batch);
+      operation.plain = false;
+      if (removed === 1) operation.succeed(Code.Ok, this.server);
+      else this.requeue(batch);
+    };
+    this.server.connection.send('hdel', [operation.key, operation.id], answered, (error) =>
+      error.message.startsWith('WRONGTYPE') ? answered(0) : this.refused(batch, error),
     );
   }
 
@@ -159,6 +180,8 @@ export class Outbox extends Timed {
       if (typeof outcome === 'string') batch[index].fail(failure(new Error(outcome), true));
       else batch[index].succeed(outcome, server);
     }
+    if (typeof reply.at(-1) === 'string' && reply.length > batch.length + 2)
+      server.receive(reply.pop() as string);
     if (reply.length === batch.length + 2) return;
     const undone = new Set(reply.slice(batch.length + 2).map((number) => batch[(number as number) - 1].key));
     for (const key of undone) this.context.submit(settling(key));

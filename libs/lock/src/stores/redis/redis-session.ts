@@ -110,8 +110,10 @@ export class RedisSession implements StoreSession, Context {
     );
   }
 
-  release({ key, id }: Claim, reply: Reply<Standing>): void {
-    this.submit(new Request(LOCKS, this.names.lock(key), 'release', id, read.standing, reply));
+  release({ key, id, unopposed = false }: Claim, reply: Reply<Standing>): void {
+    const request = new Request(LOCKS, this.names.lock(key), 'release', id, read.standing, reply);
+    request.plain = unopposed;
+    this.submit(request);
   }
 
   evict(key: string, id: string, reply: Reply<Answer<boolean>>): void {

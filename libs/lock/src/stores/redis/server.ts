@@ -116,6 +116,10 @@ export class Server implements ServerState, Peer {
     return until ? Math.max(until - this.offset - now(), 0) : 0;
   }
 
+  receive(news: string): void {
+    this.listener.receive(news);
+  }
+
   submit(operation: Operation): void {
     this.outbox.add(operation);
   }

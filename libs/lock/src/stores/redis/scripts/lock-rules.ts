@@ -15,8 +15,7 @@ local function spend()
 end
 
 local function tell(to, ...)
-  news[to] = news[to] or {}
-  table.insert(news[to], { ... })
+  lock.news[#lock.news + 1] = { to, { ... } }
 end
 
 local function clientOf(c)
@@ -206,24 +205,46 @@ function operations.settle()
   return ${Code.Ok}
 end
 
+-- Writes the open lock. Only then are its operations' replies true, and its messages fit to send.
+local function close()
+  openKey = nil
+  local ok, fault = false, lock.fault
+  if not fault then ok, fault = pcall(save) end
+  if not ok then
+    for _, number in ipairs(lock.numbers) do replies[2 + number] = type(fault) == 'table' and fault.err or fault end
+    return
+  end
+  for _, item in ipairs(lock.news) do
+    news[item[1]] = news[item[1]] or {}
+    table.insert(news[item[1]], item[2])
+  end
+end
+
 local function perform(name, op, id, number)
-  if not open(name, id) then
+  if not openKey and not open(name, id) then
     if op.name == 'acquire' or op.name == 'inspect' then return { ${Code.Foreign}, call('PTTL', name) } end
     return ${Code.Gone}
   end
+  table.insert(lock.numbers, number)
+  if lock.fault then return ${Code.Again} end
+  openKey, lock.fault = name, 'an operation on this key failed'
   -- However much the batch has spent, every operation can make one hand-over.
   budget, unfinished = math.max(budget, 3), false
   reap()
   if op.name ~= 'acquire' and op.name ~= 'release' then promote() end
   local reply = operations[op.name](id, op)
-  save()
   if unfinished then table.insert(undone, number) end
+  lock.fault = nil
   return reply
 end
 
 local function finish()
+  if openKey then close() end
   for _, number in ipairs(undone) do table.insert(replies, number) end
-  -- A user without channels is refused here, and its waiters poll instead.
-  for to, messages in pairs(news) do redis.pcall('PUBLISH', to, cjson.encode(messages)) end
+  for to, messages in pairs(news) do
+    -- A user without channels is refused the PUBLISH, and its waiters poll instead.
+    if to == channel then table.insert(replies, cjson.encode(messages))
+    else redis.pcall('PUBLISH', to, cjson.encode(messages)) end
+  end
 end
 `;

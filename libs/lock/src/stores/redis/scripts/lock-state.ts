@@ -77,7 +77,7 @@ local function open(name, id)
   if raw[1] then token, forced, count, waiting, due, low, cursor, last, holders, queue, limits = decode(raw[1]) end
   lock = { token = token or 0, forced = forced or 0, count = count or 0, waiting = waiting or 0, due = due or 0,
     low = low or 0, cursor = cursor or '', last = last or 0, holders = holders or { '', '' },
-    queue = queue or { '', '' }, limits = limits or {}, stored = raw[1] }
+    queue = queue or { '', '' }, limits = limits or {}, stored = raw[1], numbers = {}, news = {} }
   if raw[1] then return true end
 
   local fields = call('HLEN', key)

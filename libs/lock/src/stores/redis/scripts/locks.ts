@@ -14,14 +14,15 @@ ${PRELUDE}
 local encode, decode, stamp = cmsgpack.pack, cmsgpack.unpack, ARGV[1] + 0
 -- The least token that may be given. It rises above any token of a key that this batch deletes.
 local floor, given, parsed = micros, {}, {}
-local general, done
+-- Operations that follow each other on one key share one reading and one writing of it.
+local openKey, general, closeKey, done
 
 local function load()
   local quietUntil, who = string.match(ARGV[5], '^. (%d+) (.*)')
   local me, channel = string.match(who, '^(%S+) %S+ (.*)')
   ${LOCK_STATE}
   ${LOCK_RULES}
-  return perform, finish
+  return perform, close, finish
 end
 
 local function parse(what)
@@ -32,6 +33,10 @@ local function parse(what)
 end
 
 local function perform(key, what, id, number)
+  if openKey then
+    if key == openKey then return general(key, parsed[what] or parse(what), id, number) end
+    closeKey()
+  end
   if what == 'release' and redis.pcall('HDEL', key, id) == 1 then return ${Code.Ok} end
   local op = parsed[what] or parse(what)
   if op.name == 'acquire' and not quiet and call('EXISTS', key) == 0 then
@@ -54,7 +59,7 @@ local function perform(key, what, id, number)
       return ${Code.Ok}
     end
   end
-  if not general then general, done = load() end
+  if not general then general, closeKey, done = load() end
   if given[key] == floor then floor = floor + 1 end
   return general(key, op, id, number)
 end

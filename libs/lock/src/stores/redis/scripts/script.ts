@@ -28,14 +28,16 @@ export const Wait = { Queued: 1, Fresh: 2, Busy: 3 } as const;
 
 /** Opens every script that runs a batch of operations. */
 export const PRELUDE = `
--- KEYS[i] is the key of operation i; ARGV[4 + 2i] says what to do, and ARGV[5 + 2i] is its claim id.
+-- KEYS[i] is the key of operation i, and ARGV[5 + i] its claim id. After the ids come pairs of what to do
+-- and the last operation to do it for; the last pair leaves that number out.
 -- ARGV[1]  when the client sent this, on its own clock; only echoed and compared
 -- ARGV[2]  the time after which the client will have given up on this batch
 -- ARGV[3]  the time until which the server's history need not be checked again
 -- ARGV[4]  the start of the master_replid that the client knows, or '' if it may not read INFO
 -- ARGV[5]  flags (e: keys may expire, p: they must not), the end of the quiet period (0 if none),
 --          and the client's id, owner and channel
--- Gives { now, state, reply 1, ..., reply n, then the numbers of operations that left work undone }.
+-- Gives { now, state, reply 1, ..., reply n }, then the number of each operation that left work undone,
+-- and the sender's own wake-ups as text.
 local call, KEYS, ARGV = redis.call, KEYS, ARGV
 local time = call('TIME')
 local micros = time[1] * 1000000 + time[2]
@@ -53,8 +55,13 @@ local expires, quiet = mode == 101, quietDigit ~= 48
 
 /** Runs `perform(key, what, id, number)` for each operation, so that one's error is not the batch's. */
 export const EACH_OPERATION = `
-for number = 1, #KEYS do
-  local ok, reply = pcall(perform, KEYS[number], ARGV[4 + 2 * number], ARGV[5 + 2 * number], number)
-  replies[2 + number] = ok and reply or type(reply) == 'table' and reply.err or tostring(reply)
+local first = 1
+for at = 6 + #KEYS, #ARGV, 2 do
+  local what, last = ARGV[at], ARGV[at + 1] or #KEYS
+  for number = first, last do
+    local ok, reply = pcall(perform, KEYS[number], what, ARGV[5 + number], number)
+    replies[2 + number] = ok and reply or type(reply) == 'table' and reply.err or tostring(reply)
+  end
+  first = last + 1
 end
 `;
