@@ -7,6 +7,7 @@ module.exports = {
   testPathIgnorePatterns: ['<rootDir>/test/package/'],
   // Tests mostly wait on servers and leases, so a small machine takes more workers than it has cores.
   maxWorkers: Math.min(availableParallelism() + 2, 8),
+  maxConcurrency: 10,
   testTimeout: 60_000,
   moduleFileExtensions: ['ts', 'cts', 'js', 'cjs', 'json'],
   transform: { '\\.c?ts$': ['ts-jest', { tsconfig: '<rootDir>/test/tsconfig.json' }] },

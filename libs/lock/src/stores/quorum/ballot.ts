@@ -14,6 +14,8 @@ export const POLL_MAX = 30;
 /** Members whose clocks differ by more than this do not count together, since entry waits out the difference. */
 const SKEW_MAX = 500;
 
+const WITHDRAW_EVERY = 250;
+
 const SKEWED = new Error(`the clocks of the servers differ by more than ${SKEW_MAX} ms`);
 
 /** One try of a claim on every member. Its id is its own, so that the clean-up of one try cannot undo the next. */
@@ -27,11 +29,14 @@ export class Ballot implements Claim {
   /** `ahead` is the member's clock minus ours, at least. */
   private readonly grants: { token: number; ahead: number }[] = [];
   private enterAt = 0;
+  /** Members that certainly did not grant it. */
+  private readonly clean = new Set<StoreSession>();
 
   constructor(
     private readonly members: readonly StoreSession[],
     private readonly claim: Claim,
     readonly id: string,
+    private readonly closed: () => boolean,
   ) {
     ({ key: this.key, limit: this.limit, ttl: this.ttl, fixed: this.fixed } = claim);
   }
@@ -46,6 +51,7 @@ export class Ballot implements Claim {
       member.acquire(this, false, (answer) => {
         if (answer.status === 'granted')
           this.grants.push({ token: answer.token, ahead: answer.token / 1000 - now() });
+        else if (answer.status !== 'unavailable' || !answer.sent) this.clean.add(member);
         hear(answer);
       });
     const conclude: Reply<Admission> = (verdict) => {
@@ -60,7 +66,16 @@ export class Ballot implements Claim {
   withdraw(): void {
     if (this.withdrawn) return;
     this.withdrawn = true;
-    for (const member of this.members) member.release(this, () => undefined);
+    for (const member of this.members) this.leave(member, now() + this.ttl);
+  }
+
+  /** A grant that stayed behind would count against the next try, and everyone else's, for a whole lease. */
+  private leave(member: StoreSession, until: number): void {
+    const needed = (): boolean => !this.clean.has(member) && !this.closed() && now() < until;
+    if (!needed()) return;
+    member.release(this, ({ status }) => {
+      if (status === 'unavailable' && needed()) new Alarm(() => this.leave(member, until)).in(WITHDRAW_EVERY);
+    });
   }
 
   /**

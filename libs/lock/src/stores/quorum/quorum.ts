@@ -31,6 +31,7 @@ export class Quorum implements StoreSession {
   /** Keys that others asked for while we held them. With no queue, we stand back so that they get a turn. */
   private readonly yielding = new Map<string, (() => void)[]>();
   private serial = 0;
+  private closed = false;
 
   constructor(private readonly members: readonly Member[]) {
     this.majority = majorityOf(members);
@@ -53,6 +54,7 @@ export class Quorum implements StoreSession {
   }
 
   close(): void {
+    this.closed = true;
     for (const member of this.members) member.close();
   }
 
@@ -68,7 +70,7 @@ export class Quorum implements StoreSession {
     const held = queue && this.yielding.get(claim.key);
     if (held) return void held.push(() => this.acquire(claim, queue, reply));
     this.ballots.get(claim)?.withdraw();
-    const ballot = new Ballot(this.members, claim, `${claim.id}/q${++this.serial}`);
+    const ballot = new Ballot(this.members, claim, `${claim.id}/q${++this.serial}`, () => this.closed);
     this.ballots.set(claim, ballot);
     ballot.cast(reply);
   }
