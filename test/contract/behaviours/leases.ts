@@ -11,10 +11,10 @@ describe('leases', () => {
     let next: Promise<unknown>;
     const work = async ({ signal }) => {
       next = b.withLock(key, () => events.push('next'));
-      await sleep(2200);
+      await sleep(2400);
       events.push(signal.aborted ? 'lost' : 'done');
     };
-    await a.withLock(key, work, { ttl: 1000 });
+    await a.withLock(key, work, { ttl: 1500 });
     await next;
     expect(events).toEqual(['done', 'next']);
   });

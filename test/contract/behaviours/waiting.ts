@@ -179,8 +179,8 @@ describe('waiting', () => {
         await a.withLock(`${key}free`, () => {});
       } finally {
         cap.restore();
+        await Promise.all([held.release(), first, ...rest]);
       }
-      await Promise.all([held.release(), first, ...rest]);
     },
   );
 });

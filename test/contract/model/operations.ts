@@ -78,6 +78,26 @@ export const roughSteps = steps(
   30,
 );
 
+// Sequences that chance seldom finds.
+const job = { kind: 'turn', client: 0, key: 'one', per: 100, slack: 10, tick: 0 };
+export const alwaysEarly = [job, { kind: 'pass', span: 90 }, job, { kind: 'pass', span: 90 }, job];
+
+const readers = {
+  kind: 'crowd',
+  client: 0,
+  key: 'one',
+  ttl: 1000,
+  limit: Infinity,
+  fixed: false,
+  queue: true,
+};
+/** Every reader's lease ends, and one is released at or near the place where the script's walk pauses. */
+export const releasesInMidWalk = [32, 33, 34].map((earlier) => [
+  readers,
+  { kind: 'pass', span: 1500 },
+  { kind: 'release', earlier },
+]);
+
 export interface Call {
   client: number;
   method: string;

@@ -1,8 +1,19 @@
 import { ask, Host, memoryStoreOn, type Rig, START, startRig } from './rig';
 import assert from 'node:assert';
 import fc from 'fast-check';
+import { expectGrowing } from '../helpers';
 import { readLock, type StoredLock } from './hash';
-import { type Call, Caller, CLIENTS, KEYS, lockSteps, recipeSteps, roughSteps } from './operations';
+import {
+  alwaysEarly,
+  type Call,
+  Caller,
+  CLIENTS,
+  KEYS,
+  lockSteps,
+  recipeSteps,
+  releasesInMidWalk,
+  roughSteps,
+} from './operations';
 import { runs } from './runs';
 
 let rig: Rig;
@@ -167,15 +178,34 @@ it(
 
 it(
   'memory and Redis agree on rate limits and run-once jobs',
-  () => fc.assert(fc.asyncProperty(recipeSteps, compare), runs(50)),
+  () => fc.assert(fc.asyncProperty(recipeSteps, compare), { ...runs(50), examples: [[alwaysEarly]] }),
   TIME_LIMIT,
 );
 
 it(
   'among crowds and dead waiters, Redis keeps to the limits and the order, and leaves nobody waiting in vain',
-  () => fc.assert(fc.asyncProperty(roughSteps, checkRules), runs(25)),
+  () =>
+    fc.assert(fc.asyncProperty(roughSteps, checkRules), {
+      ...runs(25),
+      examples: releasesInMidWalk.map((steps): [any[]] => [steps]),
+    }),
   TIME_LIMIT,
 );
+
+it("tokens grow while Redis's clock steps back, also across a deletion within one batch", async () => {
+  const [session] = rig.sessions;
+  const reader = (id) => ({ key: 'one', id, limit: Infinity, ttl: 1000, fixed: false, active: true });
+  await rig.reset();
+  const answers = [await ask(session, 'acquire', reader('a'), false)];
+  await rig.setClock(START - 500);
+  answers.push(await ask(session, 'acquire', reader('b'), false));
+  const [, , last] = await Promise.all([
+    ask(session, 'release', reader('a')),
+    ask(session, 'release', reader('b')),
+    ask(session, 'acquire', reader('c'), false),
+  ]);
+  expectGrowing([...answers, last].map(({ token }) => token));
+});
 
 async function checkRules(steps: any[]) {
   caller = new Caller(START);
