@@ -42,6 +42,14 @@ for (const [rights, rules, warnings] of users) {
   );
 }
 
+scenario('instances without INFO that start together on a new Redis can lock', ['single'], async (world) => {
+  const server = await world.start({ config: { user: 'default on nopass ~* &* +@all -info' } });
+
+  const fleet = await Promise.all([1, 2, 3].map(() => world.service(server, { ttl: 20_000 })));
+
+  for (const locks of fleet) expect(await attempt(locks, world.key)).toBe('ran');
+});
+
 scenario('a holder without INFO outlasts an empty restart', ['single'], async (world) => {
   const server = await world.start({ config: { user: 'default on nopass ~* &* +@all -info' } });
   expect(await holdThroughLoss(world, server, { lose: () => server.restart() })).toBe('done');

@@ -1,17 +1,32 @@
 const { spawn } = require('node:child_process');
 
-/**
- * Runs a command when this process ends, however it ends: a shell waits on a pipe that only we hold open.
- * Gives a function that calls it off.
- */
+const commands = new Set();
+let shell;
+
+/** One shell for all, since a fork stalls this process. It keeps the last line, and runs that when its pipe closes. */
+function tellShell() {
+  if (!shell) {
+    shell = spawn('sh', ['-c', 'while read -r line; do last=$line; done; eval "$last"'], {
+      stdio: ['pipe', 'ignore', 'ignore'],
+      detached: true,
+    });
+    shell.unref();
+    shell.stdin.unref();
+  }
+  const quote = (word) => `'${String(word).replaceAll("'", "'\\''")}'`;
+  const latestFirst = [...commands].reverse().map((words) => words.map(quote).join(' '));
+  shell.stdin.write(`${latestFirst.join('; ')}\n`);
+  if (commands.size > 0) return;
+  shell.stdin.end();
+  shell = undefined;
+}
+
+/** Runs a command when this process ends, however it ends. Gives a function that calls it off. */
 function afterExit(...command) {
-  const shell = spawn('sh', ['-c', 'read -r _ || "$@"', 'sh', ...command], {
-    stdio: ['pipe', 'ignore', 'ignore'],
-    detached: true,
-  });
-  shell.unref();
-  shell.stdin.unref();
-  return () => void shell.kill('SIGKILL');
+  if (command.join('').includes('\n')) throw new Error('A command for afterExit must fit on one line');
+  commands.add(command);
+  tellShell();
+  return () => void (commands.delete(command) && tellShell());
 }
 
 /** Ties a child's life to ours, and gives the signals that faults are made of. */
