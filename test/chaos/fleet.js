@@ -9,16 +9,6 @@ const { isExclusive } = require('./history');
 const SIZE = 4;
 const EXIT_WITHIN = 20_000;
 
-/** Sentinels name each other by their real ports, by which a worker would get round its partition. */
-async function routeTo(servers) {
-  const route = await startRoute(servers);
-  for (const sentinel of servers.sentinels ?? []) {
-    const { host, port } = route.to(sentinel);
-    route.lockOptions.redis.natMap[`${sentinel.host}:${sentinel.port}`] = { host, port };
-  }
-  return route;
-}
-
 /** The worker processes, each behind proxies of its own, and the record of what they report. */
 class Fleet {
   workers = [];
@@ -38,7 +28,7 @@ class Fleet {
   }
 
   async start(servers) {
-    for (let index = 0; index < SIZE; index++) this.workers.push(this.#spawn(await routeTo(servers)));
+    for (let index = 0; index < SIZE; index++) this.workers.push(this.#spawn(await startRoute(servers)));
     await Promise.all(this.workers.map(({ ready }) => ready));
   }
 

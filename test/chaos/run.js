@@ -63,7 +63,9 @@ class Run {
     ]);
     fleet.unpin();
 
-    await Promise.all([this.#calm(), Promise.all(scene.aftermath).then(this.#topology.recovered)]);
+    await this.#calm();
+    await this.#topology.recovered();
+    await Promise.all(scene.aftermath);
     round.to = now();
   }
 

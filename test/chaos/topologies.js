@@ -1,6 +1,13 @@
 // The four topologies behind one face: `primaryOf(redisKey)` gives the server that decides on a key, and
 // `recovered()` resolves when the topology could stand the next fault.
-const { startCluster, startQuorum, startRedis, startSentinel, synced } = require('../support/servers');
+const {
+  follow,
+  startCluster,
+  startQuorum,
+  startRedis,
+  startSentinel,
+  synced,
+} = require('../support/servers');
 const { until } = require('../support/wait');
 
 const hasRole = (server, role) =>
@@ -22,7 +29,10 @@ const TOPOLOGIES = {
     const replicaOf = (primary) => group.servers.find((server) => server !== primary);
     async function recovered() {
       const primary = await group.currentPrimary();
-      await synced(replicaOf(primary), primary);
+      // Left alone, the Sentinels take some 15 s to demote a former primary and to see that they have.
+      for (const { client } of group.sentinels) await client.call('SENTINEL', 'DEBUG', 'info-period', 1000);
+      await follow(replicaOf(primary), primary);
+      await replicaOf(primary).client.config('REWRITE');
       await group.settled();
     }
     return { ...group, primaryOf: group.currentPrimary, replicaOf, recovered };
