@@ -49,6 +49,7 @@ describe('npm start', () => {
     await demo.ready();
     const family = descendantsOf(demo.pid);
     expect(family.length).toBeGreaterThanOrEqual(3);
+    cleanups.push(() => survivorsOf(family).forEach(({ pid }) => process.kill(pid)));
     process.kill(demo.pid, 'SIGKILL');
     await until(() => survivorsOf(family).length === 0, 'every process to end');
   });
