@@ -7,6 +7,9 @@ import type { Settings } from './options.js';
 import { type Admission, type Failure, HANDOVER_MAX } from './store.js';
 import { now, Timed } from './timed.js';
 
+/** Asking again renews a grant, so a claim that can never use one would keep everyone else out. */
+const LATE_GRANTS_MAX = 3;
+
 /** What the claims of one call share. */
 export interface Call {
   readonly settings: Settings;
@@ -28,6 +31,7 @@ export class Attempt extends Timed implements Waiter {
   /** The store may hold a place or a grant for it. */
   private known = false;
   private failure: Failure | undefined = undefined;
+  private lateGrants = 0;
   private giveUpAt: number;
   private readonly unwatch: (() => void) | undefined;
 
@@ -98,7 +102,8 @@ export class Attempt extends Timed implements Waiter {
     this.failure = answer.status === 'unavailable' ? answer : undefined;
     if (answer.status === 'granted') {
       if (fresh(sentAt, this.ttl)) this.enter(answer.id ?? this.id, answer.token, sentAt, this.ttl, true);
-      else this.ask();
+      else if (++this.lateGrants < LATE_GRANTS_MAX) this.ask();
+      else this.refuse(new Error('Redis keeps taking over half of `ttl` to answer; set a longer `ttl`'));
     } else if (answer.status === 'forced') {
       this.refuse(new Error('the lock was released by force before the work began'));
     } else if (answer.status === 'busy' && last) {
