@@ -56,9 +56,10 @@ export class Handshake {
       keptOut: this.connection.failures > 0,
     };
     const keys = key === undefined ? [] : [key];
-    if (this.blind) greeting.canary = await this.canary(key);
+    if (this.blind) Object.assign(greeting, await this.canary(key));
     const sentAt = now();
     const reply = (await this.run([keys.length, ...keys, JSON.stringify(greeting)])) as string;
+    if (reply === 'again') return this.greet(key);
     if (reply === 'blind') {
       this.blind = true;
       const weaker =
@@ -85,7 +86,7 @@ export class Handshake {
   }
 
   /** Scripts are neither saved nor replicated, so one that is still cached shows the same server still running. */
-  private async canary(key: string | undefined): Promise<string> {
+  private async canary(key: string | undefined): Promise<Pick<Greeting, 'canary' | 'seen'>> {
     const text = (run: string): string => `return '${run.replace(/\W/g, '')}'`;
     const stored = key && ((await this.connection.call('hget', [key, 'canary1'])) as string | null);
     const shared = stored ? (JSON.parse(stored) as { history: History }).history : undefined;
@@ -95,10 +96,10 @@ export class Handshake {
         'exists',
         script(text(history.run)).sha,
       ])) as number[];
-      if (cached) return history.run;
+      if (cached) return { canary: history.run, seen: shared?.run };
     }
     const run = randomUUID();
     await this.connection.call('script', ['load', text(run)]);
-    return run;
+    return { canary: run, seen: shared?.run };
   }
 }

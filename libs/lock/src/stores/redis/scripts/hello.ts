@@ -31,6 +31,8 @@ export interface Greeting {
   keptOut: boolean;
   /** Stands in for `run_id` where INFO is denied. */
   canary?: string;
+  /** The canary that was on record when the client chose its own. */
+  seen?: string;
 }
 
 export interface Welcome {
@@ -51,7 +53,8 @@ export interface Welcome {
 export const HELLO = script(`#!lua flags=allow-oom
 -- KEYS[1]  the hash in which clients share what they know; absent where the server has no slot for it
 -- ARGV[1]  a Greeting, as JSON
--- Gives a Welcome, as JSON, or 'blind' if INFO is denied and the greeting has no canary.
+-- Gives a Welcome, as JSON; 'blind' if INFO is denied and the greeting has no canary;
+-- or 'again' if another client has put its canary on record meanwhile.
 local greeting, time = cjson.decode(ARGV[1]), redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local info = greeting.canary and '' or redis.pcall('INFO', 'server', 'replication', 'memory', 'cluster')
@@ -76,6 +79,9 @@ local record = greeting.canary and 'canary1' or 'state1'
 local raw = KEYS[1] and redis.call('HGET', KEYS[1], record)
 local shared = raw and cjson.decode(raw) or { longest = 0, longestUntil = 0, sweptAt = 0 }
 local dirty = false
+if greeting.canary and shared.history and shared.history.run ~= run and shared.history.run ~= greeting.seen then
+  return 'again'
+end
 
 if greeting.longest > shared.longest or now > shared.longestUntil
   or (greeting.longest == shared.longest and now > shared.longestUntil - ${QUIET_MAX}) then
