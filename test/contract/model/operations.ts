@@ -145,7 +145,9 @@ export class Caller {
   private call(operation: any, own = false): Call | undefined {
     const { kind, client, key, earlier, limit, ttl, fixed, per, slack, tick } = operation;
     const pick = (all: any[]) => {
-      const eligible = all.filter((each) => !own || kind === 'evict' || each.client === client);
+      // Finding one claim of several takes further requests, so that eviction has no fixed place in a batch.
+      const fits = (each) => (kind === 'evict' ? !each.id.includes('/') : each.client === client);
+      const eligible = all.filter((each) => !own || fits(each));
       return eligible.at(-1 - (earlier % eligible.length));
     };
     if (kind === 'claim') {

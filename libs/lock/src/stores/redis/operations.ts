@@ -8,7 +8,7 @@ import type {
   Reply,
   Standing,
 } from '../../core/store.js';
-import { failure, publicId } from '../../core/store.js';
+import { failure } from '../../core/store.js';
 import type { Operation, Outcome, ServerState } from './context.js';
 import { LOCKS } from './scripts/locks.js';
 import { Code, type Script, Wait } from './scripts/script.js';
@@ -95,27 +95,28 @@ export function found(outcome: Outcome): Answer<boolean> {
   return { status: 'ok', value: outcome === Code.Ok };
 }
 
-export function lockState(outcome: Outcome): Answer<LockState> {
-  const [waiting, ...rest] = outcome as [number, ...unknown[]];
+/** Some of a lock's holders, under their claim ids. `next` is where the rest begin. */
+export interface Page extends LockState {
+  readonly status: 'ok';
+  readonly next: string;
+}
+
+export function page(outcome: Outcome): Page | Failure {
+  if (outcome === Code.Again) return UNFINISHED;
+  const [waiting, next, ...rest] = outcome as [number, unknown, ...[string, string, number, number][]];
   if (waiting === Code.Foreign) {
-    const left = rest[0] as number;
-    const holder = {
-      id: '',
-      owner: 'another program',
-      token: 0,
-      since: 0,
-      expiresIn: left < 0 ? Infinity : left,
-    };
-    return { status: 'ok', value: { holders: [holder], waiting: 0 } };
+    const expiresIn = (next as number) < 0 ? Infinity : (next as number);
+    const holders = [{ id: '', owner: 'another program', token: 0, since: 0, expiresIn }];
+    return { status: 'ok', holders, waiting: 0, next: '' };
   }
-  const holders = (rest as [string, string, number, number][]).map(([id, owner, token, expiresIn]) => ({
-    id: publicId(id),
+  const holders = rest.map(([id, owner, token, expiresIn]) => ({
+    id,
     owner,
     token,
     since: Math.floor(token / 1000),
     expiresIn,
   }));
-  return { status: 'ok', value: { holders, waiting } };
+  return { status: 'ok', holders, waiting, next: next as string };
 }
 
 export function rateVerdict(outcome: Outcome): Answer<RateLimitResult> {

@@ -5,6 +5,7 @@ import type {
   Claim,
   Feature,
   Grant,
+  LockHolder,
   LockState,
   RateLimitResult,
   RateRequest,
@@ -14,7 +15,7 @@ import type {
   StoreSession,
   TurnRequest,
 } from '../../core/store.js';
-import { failure } from '../../core/store.js';
+import { failure, publicId } from '../../core/store.js';
 import { Alarm, detached, now, until } from '../../core/timed.js';
 import { type Context, type Operation, SetupError } from './context.js';
 import { Names } from './names.js';
@@ -117,7 +118,17 @@ export class RedisSession implements StoreSession, Context {
   }
 
   evict(key: string, id: string, reply: Reply<Answer<boolean>>): void {
-    this.submit(new Request(LOCKS, this.names.lock(key), 'evict', id, read.found, reply));
+    const exactly = (claimId: string, then: Reply<Answer<boolean>>): void =>
+      this.submit(new Request(LOCKS, this.names.lock(key), 'evict', claimId, read.found, then));
+    exactly(id, (answer) => {
+      if (answer.status !== 'ok' || answer.value) return reply(answer);
+      this.holders(key, (state) => {
+        if (state.status !== 'ok') return reply(state);
+        const holder = state.holders.find((each) => each.id.startsWith(`${id}/`));
+        if (holder) exactly(holder.id, reply);
+        else reply(answer);
+      });
+    });
   }
 
   force(key: string, reply: Reply<Answer<boolean>>): void {
@@ -125,7 +136,11 @@ export class RedisSession implements StoreSession, Context {
   }
 
   inspect(key: string, reply: Reply<Answer<LockState>>): void {
-    this.submit(new Request(LOCKS, this.names.lock(key), 'inspect', '', read.lockState, reply));
+    this.holders(key, (state) => {
+      if (state.status !== 'ok') return reply(state);
+      const holders = state.holders.map((holder) => ({ ...holder, id: publicId(holder.id) }));
+      reply({ status: 'ok', value: { holders, waiting: state.waiting } });
+    });
   }
 
   async *keys(prefix: string): AsyncIterable<string> {
@@ -150,6 +165,17 @@ export class RedisSession implements StoreSession, Context {
   turn({ key, id, per, slack, tick }: TurnRequest, reply: Reply<Answer<boolean>>): void {
     const what = `turn ${per} ${slack} ${tick}`;
     this.submit(new Request(RECIPES, this.names.once(key), what, id, read.turnVerdict, reply, true));
+  }
+
+  /** A page at a time, so that a key with thousands of readers does not hold Redis up. */
+  private holders(key: string, reply: Reply<read.Page>, from = '', holders: LockHolder[] = []): void {
+    const hear: Reply<read.Page> = (page) => {
+      if (page.status !== 'ok') return reply(page);
+      holders.push(...page.holders);
+      if (page.next) this.holders(key, reply, page.next, holders);
+      else reply({ ...page, holders });
+    };
+    this.submit(new Request(LOCKS, this.names.lock(key), 'inspect', from, read.page, hear));
   }
 
   private problems(): Error[] {

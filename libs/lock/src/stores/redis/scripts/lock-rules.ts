@@ -163,22 +163,9 @@ function operations.release(id)
   return c and ${Code.Contended} or quiet and ${Code.Ok} or ${Code.Gone}
 end
 
-local function holders()
-  local all, id = {}, lock.holders[1]
-  while id ~= '' do
-    local c = claim(id)
-    if c.deadline > now then all[#all + 1] = c end
-    id = following(lock.holders, c)
-  end
-  return all
-end
-
 function operations.evict(id)
   if quiet then return ${Code.Quiet} end
   local c = living(id)
-  for _, other in ipairs(c and {} or holders()) do
-    if string.sub(other.id, 1, #id + 1) == id .. '/' then c = other end
-  end
   if not c or c.deadline == 0 then return ${Code.Gone} end
   revoke(c)
   if c.fixed then drop(c); promote() end
@@ -193,11 +180,16 @@ function operations.force()
   return ${Code.Ok}
 end
 
-function operations.inspect()
-  local state = { lock.waiting }
-  for i, c in ipairs(holders()) do
-    state[i + 1] = { c.id, string.match(c.who, ' (%S+)'), c.token, c.deadline - now }
+-- Gives the number of waiters, the holder at which to go on, and a page of holders that starts at \`from\`.
+function operations.inspect(from)
+  if from ~= '' and (not claim(from) or claim(from).deadline == 0) then return ${Code.Again} end
+  local state, id = { lock.waiting, '' }, from == '' and lock.holders[1] or from
+  while id ~= '' and (budget > 0 or #state == 2) do
+    local c = claim(id)
+    if c.deadline > now then table.insert(state, { c.id, string.match(c.who, ' (%S+)'), c.token, c.deadline - now }) end
+    id, budget = following(lock.holders, c), budget - 0.5
   end
+  state[2] = id
   return state
 end
 
