@@ -148,12 +148,11 @@ export class Quorum implements StoreSession {
         }
         const holders = [...votes.values()]
           .filter((seen) => seen.length >= this.majority - (this.members.length - states.length))
-          .map((seen) =>
-            seen
-              .toSorted((one, other) => one.token - other.token)
-              .slice(0, this.majority)
-              .at(-1)!,
-          );
+          .map((seen) => ({
+            ...this.lastOfMajority(seen, (one, other) => one.token - other.token),
+            // The lease lasts while a majority has it, whatever a member that is behind says.
+            expiresIn: this.lastOfMajority(seen, (one, other) => other.expiresIn - one.expiresIn).expiresIn,
+          }));
         return { status: 'ok', value: { holders, waiting: 0 } };
       },
       reply,
@@ -175,6 +174,10 @@ export class Quorum implements StoreSession {
 
   turn(): never {
     throw new TypeError('A quorum keeps no run-once jobs');
+  }
+
+  private lastOfMajority<T>(all: T[], order: (one: T, other: T) => number): T {
+    return all.toSorted(order).slice(0, this.majority).at(-1)!;
   }
 
   private standBack(key: string): void {
