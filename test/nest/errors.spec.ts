@@ -1,9 +1,9 @@
 import { ArgumentsHost, Catch, Controller, Get, Injectable, Param, UseFilters } from '@nestjs/common';
 import { LockBusyError, Locked, LockError, LockService, RateLimited } from 'nestjs-locked';
-import { startRedis } from '../support/servers';
+import { startProxy } from '../support/proxy';
 import { afterTest, eventually, logged, platforms, startApp, useRedis } from './harness';
 
-const redis = useRedis();
+const redis = useRedis({ password: 'secret-password' });
 
 @Catch(LockError)
 class OwnFilter {
@@ -112,15 +112,15 @@ describe.each(platforms)('an error on %s', (platform) => {
 });
 
 it('is 503 on both platforms while Redis is down, and shows no key, host or password', async () => {
-  const server = await startRedis({ password: 'secret-password' });
-  afterTest(() => server.stop());
-  const lock = { redis: server.url, wait: 0 };
+  const proxy = await startProxy(redis.server);
+  afterTest(() => proxy.stop());
+  const lock = { redis: proxy.url.replace('//', '//:secret-password@'), wait: 0 };
   const apps = await Promise.all(platforms.map((platform) => startApp({ platform, lock, ...app })));
-  await server.kill();
+  proxy.refuse();
   const check = async ({ http }: (typeof apps)[0], path: string) => {
     const response = await http.get(path).expect(503);
     expect(response.body).toMatchObject({ statusCode: 503, code: 'LOCK_UNAVAILABLE' });
-    expect(everything(response)).not.toMatch(new RegExp(`secret|127\\.0\\.0\\.1|${server.port}`));
+    expect(everything(response)).not.toMatch(new RegExp(`secret|127\\.0\\.0\\.1|${proxy.port}`));
     if (path !== '/bare/busy') expect(response.headers['retry-after']).toMatch(/^[1-9]\d*$/);
   };
   await Promise.all(

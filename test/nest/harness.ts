@@ -54,10 +54,10 @@ export async function eventually<T>(check: () => T | Promise<T>, timeout = 15_00
 }
 
 /** One real Redis for the whole file. Each test gets its own prefix. */
-export function useRedis() {
+export function useRedis(options?: { password: string }) {
   let server: Awaited<ReturnType<typeof startRedis>>;
   let tests = 0;
-  beforeAll(async () => void (server = await startRedis()));
+  beforeAll(async () => void (server = await startRedis(options)));
   beforeEach(() => void tests++);
   afterAll(() => server.stop());
   return {

@@ -222,15 +222,15 @@ describe.each(platforms)('a locked route on %s', (platform) => {
     expect(events).toEqual(['started', 'booked under ledger', 'ended, signal fired: false']);
   });
 
-  it('does not cancel the wait of another route method that the handler calls', async () => {
+  it.each(['book', 'pay'])('does not cancel a nested call of the route method %s', async (inner) => {
     const events: string[] = [];
     @Controller()
     class Checkout {
       @Post('pay')
-      @Locked('order')
-      async pay() {
-        await this.book();
-        events.push('paid');
+      @Locked((key?: string) => key ?? 'order')
+      async pay(key?: string) {
+        if (!key) await this[inner]('ledger');
+        events.push(key ? 'booked' : 'paid');
       }
       @Post('book')
       @Locked('ledger')

@@ -1,6 +1,7 @@
 import { Injectable } from '@nestjs/common';
-import { Cron, Interval, ScheduleModule } from '@nestjs/schedule';
-import { RunOnce } from 'nestjs-locked';
+import { Cron, Interval, ScheduleModule, SchedulerRegistry } from '@nestjs/schedule';
+import { LockService, LockUnavailableError, RunOnce } from 'nestjs-locked';
+import { defer, lastValueFrom, Observable, throwError } from 'rxjs';
 import { startProxy } from '../support/proxy';
 import {
   afterTest,
@@ -23,40 +24,45 @@ async function startFleet(provider: any, size = 3) {
 
 describe('@RunOnce on three instances', () => {
   it('runs each @Cron tick once, in either decorator order, and each @Interval period once, quietly', async () => {
-    const runs = { above: [], below: [], interval: [] };
-    const ticks: number[] = [];
+    const runs = { above: 0, below: 0, interval: [] };
+    // A key function is called as the scheduler fires, so it sees which ticks there were.
+    const ticks = { above: new Set(), below: new Set() };
+    const noted = (job: string) => () => (ticks[job].add(Math.floor((Date.now() + 50) / 1000)), job);
     @Injectable()
     class Jobs {
-      @RunOnce('above')
+      @RunOnce(noted('above'))
       @Cron(everySecond)
       async above() {
-        runs.above.push(Date.now());
+        runs.above++;
       }
       @Cron(everySecond)
-      @RunOnce('below')
+      @RunOnce(noted('below'))
       async below() {
-        runs.below.push(Date.now());
+        runs.below++;
       }
       @Interval(1000)
       @RunOnce('interval')
       async interval() {
-        runs.interval.push(Date.now());
-      }
-      @Cron(everySecond)
-      tick() {
-        ticks.push(Date.now());
+        runs.interval.push(performance.now());
       }
     }
     const fleet = await startFleet(Jobs);
-    const started = Date.now();
-    await eventually(() => expect(Math.min(...Object.values(runs).map(({ length }) => length))).toBe(4));
+    await eventually(() =>
+      expect(Math.min(ticks.above.size, runs.interval.length)).toBeGreaterThanOrEqual(3),
+    );
+    for (const { app } of fleet)
+      app
+        .get(SchedulerRegistry)
+        .getCronJobs()
+        .forEach((job) => job.stop());
+    const once = { above: ticks.above.size, below: ticks.below.size };
+    await eventually(() => expect(runs).toMatchObject(once));
+    const said = complaints();
     await Promise.all(fleet.map(({ close }) => close()));
-    const seconds = (times: number[]) => times.map((time) => Math.floor(time / 1000));
-    const expected = [...new Set(seconds(ticks))].slice(0, 4);
-    expect(seconds(runs.above).slice(0, 4)).toEqual(expected);
-    expect(seconds(runs.below).slice(0, 4)).toEqual(expected);
-    expect(runs.interval.length).toBeLessThanOrEqual(Math.ceil((Date.now() - started) / 1000) + 1);
-    expect(complaints()).toEqual([]);
+    expect(runs).toMatchObject(once);
+    const periods = Math.ceil((runs.interval.at(-1) - runs.interval[0]) / 1000);
+    expect(runs.interval.length).toBeLessThanOrEqual(periods + 1);
+    expect(said).toEqual([]);
   });
 
   it('starts no run while the one before it goes on, and resumes afterwards', async () => {
@@ -98,7 +104,7 @@ describe('@RunOnce on three instances', () => {
     expect(logged(/printer is on fire/)).toMatchObject([{ level: 'error' }]);
   });
 
-  it('says once, and not at every tick, that it cannot run while Redis is away', async () => {
+  it('logs one line for the ticks that it misses while Redis is away, and fails a call with no schedule', async () => {
     const proxy = await startProxy(redis.server);
     afterTest(() => proxy.stop());
     const work = jest.fn();
@@ -109,12 +115,18 @@ describe('@RunOnce on three instances', () => {
       async report() {
         work();
       }
+      @RunOnce('digest', { per: '1h' })
+      async digest() {
+        work();
+      }
     }
     const { app } = await startContext({ lock: { redis: proxy.url }, providers: [Jobs] });
     proxy.refuse();
+    const unscheduled = failureOf(app.get(Jobs).digest());
     const ticks = await Promise.all([1, 2, 3].map(() => app.get(Jobs).report()));
     expect(ticks).toEqual([undefined, undefined, undefined]);
     expect(logged(/Jobs\.report did not run/)).toHaveLength(1);
+    expect(await unscheduled).toBeInstanceOf(LockUnavailableError);
     expect(work).not.toHaveBeenCalled();
   });
 
@@ -155,6 +167,23 @@ describe('@RunOnce on three instances', () => {
       expect(runs).toEqual([true, undefined, undefined, true, undefined, undefined]);
     },
   );
+
+  it("runs a job's Observable under the lock, and passes on its error", async () => {
+    const error = new LockUnavailableError('inner');
+    let held: boolean;
+    @Injectable()
+    class Jobs {
+      constructor(private readonly locks: LockService) {}
+      @Interval(3_600_000)
+      @RunOnce('report')
+      report(): Observable<never> {
+        return defer(() => ((held = this.locks.current() !== undefined), throwError(() => error)));
+      }
+    }
+    const { app } = await startContext({ lock: redis.options, providers: [Jobs] });
+    expect(await failureOf(lastValueFrom(app.get(Jobs).report()))).toBe(error);
+    expect(held).toBe(true);
+  });
 
   it('takes per where there is no schedule, and gives the others undefined', async () => {
     @Injectable()

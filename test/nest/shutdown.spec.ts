@@ -6,6 +6,7 @@ import { Redis } from 'ioredis';
 import { Locked, LockService } from 'nestjs-locked';
 import {
   afterTest,
+  complaints,
   eventually,
   failureOf,
   gate,
@@ -127,12 +128,14 @@ describe('closing the application', () => {
       beforeApplicationShutdown = () => this.flush('before');
       onApplicationShutdown = () => this.flush('shutdown');
     }
-    await (await start({}, [Flusher])).close();
+    // Nest would stop a global module that was imported first after ours.
+    const imports = [{ module: class Buffers {}, global: true, providers: [Flusher] }];
+    await (await startContext({ lock: redis.options, imports })).close();
     expect(hooks).toEqual(['destroy', 'before', 'shutdown']);
   });
 
   it('leaves a fixed lease for another process to release', async () => {
-    const [{ locks, close }, other] = [await start({ shutdownTimeout: '1h' }), await start()];
+    const [{ locks, close }, other] = [await start({ shutdownTimeout: '70s' }), await start()];
     const { id } = await locks.acquire('handed', { renew: false, ttl: '1h' });
     await close();
     expect(await other.locks.release('handed', id)).toBe(true);
@@ -140,7 +143,7 @@ describe('closing the application', () => {
 
   it('stops a leader, whose successor does not wait for the lease', async () => {
     const events: string[] = [];
-    const [one, two] = [await start({ ttl: '1h', shutdownTimeout: '1h' }), await start()];
+    const [one, two] = [await start({ ttl: '1h' }), await start()];
     one.locks.lead('chief', async ({ signal }) => {
       events.push('one leads');
       await once(signal, 'abort');
@@ -151,6 +154,7 @@ describe('closing the application', () => {
     await one.reaches('chief', 1, 1);
     await one.close();
     await eventually(() => expect(events).toEqual(['one leads', 'one told', 'two leads']));
+    expect(complaints()).toEqual([]);
   });
 
   it.each([

@@ -8,7 +8,19 @@ import {
   Sse,
 } from '@nestjs/common';
 import { Locked, LockLostError } from 'nestjs-locked';
-import { defer, finalize, lastValueFrom, map, NEVER, Observable, of, raceWith, Subject, toArray } from 'rxjs';
+import {
+  defer,
+  finalize,
+  lastValueFrom,
+  map,
+  NEVER,
+  Observable,
+  of,
+  raceWith,
+  Subject,
+  timeout,
+  toArray,
+} from 'rxjs';
 import { AppSpec, eventually, failureOf, platforms, send, startApp, startContext, useRedis } from './harness';
 
 const redis = useRedis();
@@ -23,7 +35,8 @@ describe('a method that returns an Observable', () => {
       return source;
     }
     @Locked('feed')
-    async later<T>(source: Observable<T>) {
+    async later<T>(source: Observable<T>, first?: () => Promise<void>) {
+      await first?.();
       return source;
     }
     @Locked('feed')
@@ -72,6 +85,18 @@ describe('a method that returns an Observable', () => {
     holder.unsubscribe();
     await reaches('feed', 0);
     expect(feed.calls).toBe(0);
+  });
+
+  it('never starts a stream whose lock was lost while the method ran', async () => {
+    const { feed, locks } = await start();
+    const subscribe = jest.fn();
+    const stream = await feed.later(new Observable(subscribe), async () => {
+      await locks.forceRelease('feed');
+      await eventually(() => expect(locks.current().signal.aborted).toBe(true));
+    });
+    const outcome = failureOf(lastValueFrom(stream.pipe(timeout(5000))));
+    expect(await outcome).toBeInstanceOf(LockLostError);
+    expect(subscribe).not.toHaveBeenCalled();
   });
 
   it('stops, and ends in LockLostError, when the lock is taken away', async () => {

@@ -9,6 +9,7 @@ import {
   ParseIntPipe,
   Post,
   Query,
+  Scope,
 } from '@nestjs/common';
 import { Locked, LockService, RateLimited } from 'nestjs-locked';
 import { failureOf, platforms, startApp, startContext } from './harness';
@@ -190,6 +191,15 @@ describe('a template that cannot work', () => {
     const { message } = await failureOf(startWith(decorator));
     expect(message).toMatch(cause);
     expect(message).toContain('Orders.pay');
+  });
+
+  it.each([Scope.REQUEST, Scope.TRANSIENT])('stops the start-up on a provider of scope %d', async (scope) => {
+    @Injectable({ scope })
+    class Orders {
+      @Locked('order:{1}')
+      async pay(id: string) {}
+    }
+    await expect(startContext({ providers: [Orders] })).rejects.toThrow('{1}');
   });
 
   it('allows spaces inside the braces', async () => {

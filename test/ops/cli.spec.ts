@@ -2,7 +2,8 @@ import { execFile } from 'node:child_process';
 import { hostname } from 'node:os';
 import { join } from 'node:path';
 import { afterTest, eventually, failureOf, gate, startContext, useRedis } from '../nest/harness';
-import { startCluster, startQuorum, startRedis, startSentinel, toModuleOptions } from '../support/servers';
+import { host, reservePort } from '../support/ports';
+import { startCluster, startQuorum, startSentinel, toModuleOptions } from '../support/servers';
 
 const redis = useRedis();
 const main = join(__dirname, '../../dist/cjs/cli/main.js');
@@ -24,6 +25,14 @@ const cells = (table: string) =>
     .map((line) => line.split(/ {2,}/));
 
 describe('nestjs-locked', () => {
+  // It tries a dead server for 5 s, so that run goes on beside the other tests.
+  let dead: ReturnType<typeof run>;
+  beforeAll(async () => {
+    const { port, release } = await reservePort();
+    dead = run(['ls', '--url', `redis://:secret@${host}:${port}`]).finally(release);
+  });
+  afterAll(() => dead);
+
   it('lists and shows holders, their age, time left and waiters, and never sends KEYS', async () => {
     const { locks, reaches } = await startContext({ lock: { ...redis.options, ttl: '1h' } });
     await using order = await locks.acquire('order:7');
@@ -119,16 +128,13 @@ describe('nestjs-locked', () => {
   });
 
   it('fails on a wrong password and on a dead server, with the cause and without the password', async () => {
-    const server = await startRedis({ password: 'right-secret' });
-    afterTest(() => server.stop());
-    const wrong = await run(['ls', '--url', server.url.replace('right', 'wrong')]);
-    await server.kill();
-    const dead = await run(['ls', '--url', server.url]);
-    expect([wrong, dead]).toEqual([
+    await redis.server.client.acl('SETUSER', 'operator', 'on', '>right');
+    const wrong = await run(['ls', '--url', redis.server.url.replace('//', '//operator:secret@')]);
+    expect([wrong, await dead]).toEqual([
       { code: 1, out: '', err: expect.stringMatching(/password/i) },
       { code: 1, out: '', err: expect.stringMatching(/ECONNREFUSED/) },
     ]);
-    expect(wrong.err + dead.err).not.toMatch(/secret|\n +at /);
+    expect(wrong.err + (await dead).err).not.toMatch(/secret|\n +at /);
   });
 
   it('finds the locks of a Cluster from one node, of a primary from its Sentinels, and of a quorum', async () => {

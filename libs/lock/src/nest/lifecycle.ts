@@ -6,7 +6,7 @@ import {
   type OnModuleInit,
 } from '@nestjs/common';
 import { MetadataScanner, ModulesContainer } from '@nestjs/core';
-import { classRules, prepareClass } from './decorate.js';
+import { classRules } from './decorate.js';
 import { LockService } from './lock.service.js';
 import { documentResponses } from './swagger.js';
 
@@ -38,9 +38,8 @@ export class LockLifecycle implements OnModuleInit, BeforeApplicationShutdown, O
 
   async onModuleInit(): Promise<void> {
     for (const module of this.modules.values()) {
-      for (const { metatype, instance } of [...module.controllers.values(), ...module.providers.values()]) {
-        prepareClass(metatype?.prototype as object | undefined, this.locks.locker);
-        // Nest injects nothing into what `useFactory` and `useValue` give.
+      for (const { instance } of [...module.controllers.values(), ...module.providers.values()]) {
+        // Binding checks the decorators now, and serves `useFactory` and `useValue`, which get no injection.
         if (typeof instance !== 'object' || instance === null) continue;
         if (classRules(Object.getPrototypeOf(instance) as object | null).length > 0)
           this.locks.bind(instance);
