@@ -1,7 +1,7 @@
-import { FREE } from '../helpers';
+import { FREE, until } from '../helpers';
 import { onQuorum } from '../stores';
 
-describe('what a quorum cannot promise', () => {
+describe('a quorum', () => {
   onQuorum('permits, rate limits and run-once jobs are refused by name', async ({ a, key }) => {
     const work = jest.fn();
     await expect(a.withLock(key, work, { limit: 2 })).rejects.toThrow(/`limit`.*`quorum`/);
@@ -14,5 +14,24 @@ describe('what a quorum cannot promise', () => {
 
   onQuorum('a limit of 1 is an ordinary lock', async ({ a, b, key }) => {
     expect(await a.withLock(key, () => b.tryAcquire(key), { limit: 1 })).toBeNull();
+  });
+
+  onQuorum('inspect gives the time for which a majority holds the lock', async ({ a, b, key, topology }) => {
+    const { servers } = topology;
+    const name = `lock:${key}`;
+    const lock = await a.acquire(key, { ttl: '1m', renew: false });
+    const before = await Promise.all(servers.map(({ client }) => until(() => client.dumpBuffer(name))));
+    // Each member in turn is put back to where it was before the extension.
+    for (const [index, { client }] of servers.entries()) {
+      await lock.extend('1h');
+      await Promise.all(servers.map((each) => until(async () => (await each.client.pttl(name)) > 60_000)));
+      await client.restore(name, 60_000, before[index], 'REPLACE');
+      await until(
+        async () => (await b.inspect(key)).holders[0].expiresIn > 60_000,
+        'the extension to show',
+        3000,
+      );
+    }
+    await lock.release();
   });
 });

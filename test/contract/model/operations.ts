@@ -25,7 +25,7 @@ const terms = {
 };
 
 const lockOperation = weighted(
-  [8, of('claim', { ...terms, oneOfSeveral: fc.boolean() })],
+  [8, of('claim', { ...terms, oneOfSeveral: fc.boolean(), unopposed: fc.boolean() })],
   [3, of('resend', { earlier, queue: fc.boolean() })],
   [3, of('renew', { earlier, ttl })],
   [6, of('release', { earlier })],
@@ -143,7 +143,7 @@ export class Caller {
 
   /** Within a batch, only the client's own claims and requests can be meant. */
   private call(operation: any, own = false): Call | undefined {
-    const { kind, client, key, earlier, limit, ttl, fixed, per, slack, tick } = operation;
+    const { kind, client, key, earlier, limit, ttl, fixed, unopposed, per, slack, tick } = operation;
     const pick = (all: any[]) => {
       // Finding one claim of several takes further requests, so that eviction has no fixed place in a batch.
       const fits = (each) => (kind === 'evict' ? !each.id.includes('/') : each.client === client);
@@ -152,7 +152,7 @@ export class Caller {
     };
     if (kind === 'claim') {
       const id = `${CLIENTS[client]}.${this.claims.size}${operation.oneOfSeveral ? '/2' : ''}`;
-      this.claims.set(id, { client, key, id, limit, ttl, fixed, active: true, token: 1 });
+      this.claims.set(id, { client, key, id, limit, ttl, fixed, unopposed, active: true, token: 1 });
       return this.resend(id, operation.queue);
     }
     if (kind === 'force' || kind === 'inspect') return { client, method: kind, key, args: [key] };
