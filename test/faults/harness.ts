@@ -168,13 +168,15 @@ export function hold(locks: LockService, key: string | string[], options = {}): 
   return new Promise((entered, failed) => {
     const work = (lock: Lock) =>
       new Promise((leave) => {
+        // Read once: the getter looks at the clock, and would cover for a timer that never fires.
+        const { signal } = lock;
         let working = true;
         const finish = () => {
           working = false;
           leave('done');
           return outcome(call);
         };
-        entered({ lock, finish, inside: () => working && !lock.signal.aborted });
+        entered({ lock, finish, inside: () => working && !signal.aborted });
       });
     const call = locks.withLock(key, work, { wait: PATIENT, ...options });
     call.catch(failed);
@@ -206,17 +208,17 @@ export async function timed<T>(call: () => Promise<T>): Promise<{ value: T; ms: 
 export function contend(world: World, services: LockService[], key = world.key) {
   const seen = { overlaps: 0, staleTokens: 0, errors: [] };
   const turns = services.map(() => 0);
-  const inside = new Set<Lock>();
+  const inside = new Set<AbortSignal>();
   let token = 0;
   let running = true;
   const callers = services.map(async (locks, index) => {
     const work = async (lock: Lock) => {
-      if ([...inside].some(({ signal }) => !signal.aborted)) seen.overlaps++;
+      if ([...inside].some((signal) => !signal.aborted)) seen.overlaps++;
       if (lock.token <= token) seen.staleTokens++;
       token = lock.token;
-      inside.add(lock);
+      inside.add(lock.signal);
       await sleep(20);
-      inside.delete(lock);
+      inside.delete(lock.signal);
       turns[index]++;
     };
     while (running) {

@@ -134,7 +134,13 @@ scenario('a claim that was applied but never answered leaves no lock', EVERYWHER
 scenario('a claim that arrives after its own withdrawal takes no lock', EVERYWHERE, async (world) => {
   const topology = await world.shared();
   const { a, b, routeA } = await world.pair(topology);
-  await atNextRequest(world, topology, routeA, (link) => link.hold('requests'));
+  const stuck = new Set();
+  await atNextRequest(world, topology, routeA, (link) => {
+    link.hold('requests');
+    // What follows it on that connection never arrives.
+    setImmediate(() => stuck.add(link));
+  });
+  routeA.tap(({ link }) => stuck.has(link));
 
   expect(await attempt(a, world.key, { ttl: LONG })).toBe('LOCK_UNAVAILABLE');
   await world.granting(a);
@@ -188,7 +194,7 @@ for (const direction of ['requests', 'replies']) {
 scenario('a waiter whose wake-up is dropped still gets its turn', QUEUED, async (world) => {
   const { a, b, routeB } = await world.pair(await world.shared());
   const holder = await hold(a, world.key);
-  const next = follow(b, holder, { ttl: 10_000, wait: 9000 });
+  const next = follow(b, holder, { ttl: 10_000 });
   await world.queued(a);
   const dropped = routeB.when('replies', 'message\r\n');
   routeB.drop('replies', 'message\r\n');
@@ -196,7 +202,9 @@ scenario('a waiter whose wake-up is dropped still gets its turn', QUEUED, async 
   await holder.finish();
 
   await dropped;
-  expect(await next).toBe(ALONE);
+  const { value, ms } = await timed(() => next);
+  expect(value).toBe(ALONE);
+  expect(ms).toBeLessThan(10_000 / 3 + 2 * SLACK);
 });
 
 scenario('wake-ups come again after the subscriber has reconnected', QUEUED, async (world) => {
