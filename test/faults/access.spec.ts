@@ -77,6 +77,20 @@ scenario('locks work with a password on every server', ['sentinel', 'cluster', '
   expect(await takeTurns({ locks: await world.service(topology), sleep }, world.key)).toEqual(IN_TURN);
 });
 
+scenario(
+  'a wrong password for every server fails start-up',
+  ['sentinel', 'cluster', 'quorum'],
+  async (world) => {
+    const { lockOptions } = await world.start({ password: 'right' });
+    const mistyped = JSON.parse(JSON.stringify(lockOptions).replaceAll('right', 'hunter2'));
+
+    const error = await world.service({ lockOptions: mistyped }).catch((thrown) => thrown);
+
+    expect(error.message).toMatch(/password/);
+    expect(inspect(error, { depth: 9 })).not.toContain('hunter2');
+  },
+);
+
 scenario('an allkeys policy that is set later stops new grants, not holders', ['single'], async (world) => {
   const server = await world.start({ config: { maxmemory: '64mb' } });
   const locks = await world.service(server);

@@ -3,6 +3,30 @@ import { ALONE, attempt, follow, hold, scenario, SLACK, sleep, timed, until } fr
 
 const restartAll = (topology, options?) => Promise.all(topology.servers.map((each) => each.restart(options)));
 
+const leases: [string, object, object][] = [
+  ['the default lease', { ttl: 10_000 }, {}],
+  ["a lease above the module's", {}, { ttl: 10_000 }],
+];
+for (const [lease, defaults, options] of leases) {
+  scenario(
+    `a holder of ${lease} that stays cut off after a restart is told first`,
+    ['single', 'cluster', 'quorum'],
+    async (world) => {
+      const topology = await world.start({ replicas: 0 });
+      const { a, b, routeA } = await world.pair(topology, defaults);
+      const holder = await hold(a, world.key, options);
+      // Time for the other instances to hear of so long a lease.
+      await sleep(2000 + SLACK);
+
+      routeA.refuse();
+      for (const home of await world.homes(topology)) await home.restart();
+
+      expect(await follow(b, holder)).toBe(ALONE);
+      expect(await holder.finish()).toBe('LOCK_LOST');
+    },
+  );
+}
+
 scenario('a holder with the default lease outlasts an empty restart', ['single', 'valkey'], async (world) => {
   const server = await world.start();
   expect(await holdThroughLoss(world, server, { ttl: 10_000, lose: () => server.restart() })).toBe('done');
@@ -41,30 +65,6 @@ scenario('a holder outlasts an empty restart of every member', ['quorum'], async
   const quorum = await world.start();
   await holdThroughLoss(world, quorum, { lose: () => restartAll(quorum) });
 });
-
-const leases: [string, object, object][] = [
-  ['the default lease', { ttl: 10_000 }, {}],
-  ["a lease above the module's", {}, { ttl: 10_000 }],
-];
-for (const [lease, defaults, options] of leases) {
-  scenario(
-    `a holder of ${lease} that stays cut off after a restart is told first`,
-    ['single', 'cluster', 'quorum'],
-    async (world) => {
-      const topology = await world.start({ replicas: 0 });
-      const { a, b, routeA } = await world.pair(topology, defaults);
-      const holder = await hold(a, world.key, options);
-      // Time for the other instances to hear of so long a lease.
-      await sleep(2000 + SLACK);
-
-      routeA.refuse();
-      for (const home of await world.homes(topology)) await home.restart();
-
-      expect(await follow(b, holder)).toBe(ALONE);
-      expect(await holder.finish()).toBe('LOCK_LOST');
-    },
-  );
-}
 
 scenario('a snapshot does not bring an ended holder back for good', ['single'], async (world) => {
   const server = await world.start();
