@@ -88,6 +88,8 @@ export class Locker {
     let running = [...this.desk.holders.values()].filter((holder) => holder.drains);
     await until(() => (running = running.filter((holder) => holder.active)).length === 0, timeout);
     for (const holder of running) holder.revoke('its work outlasted `shutdownTimeout`');
+    // Responses follow their releases, and Nest closes the HTTP server next.
+    await until(() => this.desk.releasing === 0, RELEASE_PATIENCE);
   }
 
   async close(timeout: number): Promise<void> {
@@ -95,7 +97,6 @@ export class Locker {
     desk.refusing = true;
     for (const waiter of desk.waiters.values()) waiter.refuse(new Error('the application is shutting down'));
     await this.drain(timeout);
-    await until(() => desk.releasing === 0, RELEASE_PATIENCE);
     desk.closed = true;
     for (const holder of desk.holders.values()) holder.abandon();
     this.opened = true;
