@@ -8,7 +8,7 @@ let demo, redis: Redis, a: string, b: string;
 beforeAll(async () => {
   demo = await npmStart();
   [a, b] = await demo.ready();
-  redis = new Redis(/redis:\/\/\S+/.exec(demo.output)[0]);
+  redis = new Redis(/redis:\/\/\S+/.exec(demo.output)[0], { disconnectTimeout: 0 });
 });
 
 afterAll(async () => {
