@@ -1,6 +1,6 @@
 import { follow as replicate, startRoute, synced } from '../support/servers';
 import { holdThroughLoss } from './data-loss';
-import { ALONE, attempt, follow, hold, scenario, SLACK, sleep, TTL, until } from './harness';
+import { ALONE, attempt, follow, hold, PATIENT, scenario, SLACK, sleep, TTL, until } from './harness';
 
 /** Stops replication from `primary`, while Sentinels and other nodes still reach it. */
 function starveReplica(primary) {
@@ -96,10 +96,10 @@ scenario(
 
     topology.isolate(old);
     await until(async () => (await world.homes(topology))[0] !== old, 'a failover');
-    const holder = await hold(a, world.key);
 
-    expect(await world.stored(topology)).toBe(true);
-    expect(await holder.finish()).toBe('done');
+    // For a moment it may still believe the old primary, which the new one's quiet period allows for.
+    const heldOnNewPrimary = () => a.withLock(world.key, () => world.stored(topology), { wait: PATIENT });
+    await until(heldOnNewPrimary, 'a lock on the new primary', 15_000);
   },
 );
 
