@@ -19,8 +19,7 @@ Logger.overrideLogger(false);
 
 const starters = {
   single: servers.startRedis,
-  valkey: (options) =>
-    servers.startRedis({ binary: process.env.VALKEY_SERVER ?? 'valkey-server', ...options }),
+  valkey: (options) => servers.startRedis({ binary: process.env.VALKEY_SERVER, ...options }),
   replicated: servers.startReplicated,
   sentinel: servers.startSentinel,
   cluster: servers.startCluster,
@@ -121,19 +120,23 @@ export class World {
   }
 }
 
-const losses: any[] = [];
-subscribe('nestjs-locked:lost', (event) => losses.push(event));
+const troubles: any[] = [];
+for (const name of ['lost', 'unavailable'])
+  subscribe(`nestjs-locked:${name}`, (event) => troubles.push(event));
 
 /** What helps to tell a fault in the library from a machine that stood still. */
 function diagnosis({ key }: World, stall: number): string {
-  const causes = losses.filter((event) => event.key.startsWith(key)).map(({ error }) => error.cause);
-  const lines = causes.map(({ message, cause }) => `Lost: ${message} (${cause?.message})`);
+  const errors = troubles.filter((event) => event.key.startsWith(key)).map(({ error }) => error);
+  const lines = errors
+    .slice(-5)
+    .map(({ code, cause }) => `${code}: ${cause?.message} (${cause?.cause?.message})`);
   return [...lines, `Longest stall of this process: ${Math.round(stall / 1e6)} ms`].join('\n');
 }
 
 /** One test for each topology. They run side by side, since they mostly wait. */
 export function scenario(name: string, kinds: Kind[], body: (world: World) => Promise<unknown>) {
-  it.concurrent.each(kinds)(
+  // Where `npm test` finds no Valkey it says so, and in CI it fails.
+  it.concurrent.each(kinds.filter((kind) => kind !== 'valkey' || process.env.VALKEY_SERVER))(
     `${name} (%s)`,
     async (kind) => {
       const world = new World(kind);
