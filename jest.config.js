@@ -5,8 +5,8 @@ module.exports = {
   roots: ['<rootDir>/test'],
   testRegex: '\\.spec\\.ts$',
   testPathIgnorePatterns: ['<rootDir>/test/package/'],
-  // Tests mostly wait on servers and leases, so a small machine takes more workers than it has cores.
-  maxWorkers: Math.min(availableParallelism() + 2, 8),
+  // Tests mostly wait, but more workers than cores can stall one for long enough to lose a 2 s lease.
+  maxWorkers: Math.min(availableParallelism(), 8),
   maxConcurrency: 10,
   testTimeout: 60_000,
   moduleFileExtensions: ['ts', 'cts', 'js', 'cjs', 'json'],
