@@ -4,7 +4,7 @@ import { ask, Host, type Rig, START, startRig } from './rig';
 import { RedisSession } from '../../../libs/lock/src/stores/redis/redis-session';
 import { resolveTarget } from '../../../libs/lock/src/stores/redis/target';
 
-/** MessagePack values, one after another, in hex. Text in quotes stands for its bytes. */
+/** Values one after another, mostly MessagePack, in hex. Text in quotes stands for its bytes. */
 const bytes = (...parts: string[]) =>
   parts
     .join('')
@@ -21,8 +21,14 @@ const STAMP = 'ce 00011170';
 const ANN = 'd921 "ann ann-host:1 lock:~locked:ann.1"';
 const BOB = 'd921 "bob bob-host:1 lock:~locked:bob.2"';
 
-// form, deadline, token, limit, ttl, fixed, stamp, who
-const SOLO = { 'ann.1': bytes('a5 "solo1"', IN_10_S, TOKEN_1, '02', 'cd 2710', NO, STAMP, ANN) };
+// form; deadline, token and stamp as little-endian doubles; ttl, limit, fixed and who as text
+const SOLO = {
+  'ann.1': bytes(
+    '"solo1"',
+    '0000f158febc7842 0000796090281843 000000000017f140',
+    '"10000 2 0 ann ann-host:1 lock:~locked:ann.1"',
+  ),
+};
 
 const GENERAL = {
   // token, forced up to, holders, waiters, due, low, cursor, last, ends of the two lists, holders by limit
@@ -137,7 +143,7 @@ describe('a lock', () => {
   });
 
   it('in a form that this version does not know counts as held, and is left alone', async () => {
-    for (const fields of [{ lock2: bytes('01') }, { 'ann.9': bytes('a5 "solo2" 01') }]) {
+    for (const fields of [{ lock2: bytes('01') }, { 'ann.9': bytes('"solo2" 01') }]) {
       await rig.reset();
       await store(fields);
       expect(await ask(bob, 'acquire', claims.first, true)).toMatchObject({ status: 'busy' });

@@ -11,7 +11,14 @@ local function json(value)
   return '{' .. table.concat(parts, ',') .. '}'
 end
 local all, fields = redis.call('HGETALL', KEYS[1]), {}
-for i = 1, #all, 2 do fields[all[i]] = { cmsgpack.unpack(all[i + 1]) } end
+for i = 1, #all, 2 do
+  local value = all[i + 1]
+  if #all > 2 then fields[all[i]] = { cmsgpack.unpack(value) }
+  else
+    local form, deadline, token = struct.unpack('<c5dd', value)
+    fields[all[i]] = { form, deadline, token, string.match(value, '^%d+ (%d+) %d (.*)', 30) }
+  end
+end
 return json(fields)`;
 
 export interface StoredClaim {
@@ -43,9 +50,9 @@ export async function readLock(client, key: string, rest = 0): Promise<StoredLoc
   const { lock1: head, ...fields } = JSON.parse(await client.eval(DUMP, 1, `lock:${key}`));
   if (head) return readGeneral(head, fields, rest);
   const holders = Object.entries(fields).map(([id, solo]) => {
-    const [form, deadline, token, limit, , , , who] = values(solo);
+    const [form, deadline, token, limit, who] = values(solo);
     assert.strictEqual(form, 'solo1');
-    return { id, client: clientOf(who), deadline, token, limit };
+    return { id, client: clientOf(who), deadline, token, limit: Number(limit) };
   });
   assert(holders.length <= 1, 'the short form has one field');
   return { holders, queue: [], alive: {} };

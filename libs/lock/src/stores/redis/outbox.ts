@@ -79,11 +79,12 @@ export class Outbox extends Timed {
     this.schedule();
   }
 
-  /** Not `nextTick`: each HTTP request arrives in a callback of its own, and would get a batch of its own. */
+  /** An idle connection is used at once. A busy one waits for the loop, as each HTTP request has its own callback. */
   private schedule(): void {
     if (this.scheduled) return;
     this.scheduled = true;
-    setImmediate(this.flush);
+    if (this.inFlight === 0) process.nextTick(this.flush);
+    else setImmediate(this.flush);
   }
 
   private take(): Operation[] {

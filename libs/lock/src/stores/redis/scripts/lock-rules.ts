@@ -197,41 +197,38 @@ function operations.settle()
   return ${Code.Ok}
 end
 
--- Writes the open lock. Only then are its operations' replies true, and its messages fit to send.
-local function close()
-  openKey = nil
-  local ok, fault = false, lock.fault
-  if not fault then ok, fault = pcall(save) end
-  if not ok then
-    for _, number in ipairs(lock.numbers) do replies[2 + number] = type(fault) == 'table' and fault.err or fault end
-    return
+local function parse(what)
+  local name, ttl, limit, fixed, last = string.match(what, '^(%a+) (%d+) (%d+) (%d) (%d+)')
+  if not name then return { name = what } end
+  return { name = name, ttl = ttl + 0, limit = limit + 0, fixed = fixed == '1', queue = last == '1', token = last + 0 }
+end
+
+-- The operations on one key, each { number, what, id }, share one reading and one writing of it.
+local function perform(name, list)
+  local ours = open(name, list[1][3])
+  for _, item in ipairs(list) do
+    local number, op = item[1], parse(item[2])
+    if ours then
+      -- However much the batch has spent, every operation can make one hand-over.
+      budget, unfinished = math.max(budget, 3), false
+      reap()
+      if op.name ~= 'acquire' and op.name ~= 'release' then promote() end
+      replies[2 + number] = operations[op.name](item[3], op)
+      if unfinished then table.insert(undone, number) end
+    elseif op.name == 'acquire' or op.name == 'inspect' then
+      replies[2 + number] = { ${Code.Foreign}, call('PTTL', name) }
+    else replies[2 + number] = ${Code.Gone} end
   end
+  if not ours then return end
+  save()
+  -- Only what has been written may be told.
   for _, item in ipairs(lock.news) do
     news[item[1]] = news[item[1]] or {}
     table.insert(news[item[1]], item[2])
   end
 end
 
-local function perform(name, op, id, number)
-  if not openKey and not open(name, id) then
-    if op.name == 'acquire' or op.name == 'inspect' then return { ${Code.Foreign}, call('PTTL', name) } end
-    return ${Code.Gone}
-  end
-  table.insert(lock.numbers, number)
-  if lock.fault then return ${Code.Again} end
-  openKey, lock.fault = name, 'an operation on this key failed'
-  -- However much the batch has spent, every operation can make one hand-over.
-  budget, unfinished = math.max(budget, 3), false
-  reap()
-  if op.name ~= 'acquire' and op.name ~= 'release' then promote() end
-  local reply = operations[op.name](id, op)
-  if unfinished then table.insert(undone, number) end
-  lock.fault = nil
-  return reply
-end
-
 local function finish()
-  if openKey then close() end
   for _, number in ipairs(undone) do table.insert(replies, number) end
   for to, messages in pairs(news) do
     -- A user without channels is refused the PUBLISH, and its waiters poll instead.

@@ -1,3 +1,7 @@
+/** How the short form begins, for Redis's `struct` library: its name, deadline, token and stamp. Text follows. */
+export const SOLO = '<c5ddd';
+export const SOLO_BYTES = 29;
+
 /**
  * Lua that reads and writes the hash of one lock, in the format that docs/architecture.md gives.
  * Changes are kept in tables and written at the end, so an operation that fails leaves nothing half done.
@@ -77,15 +81,17 @@ local function open(name, id)
   if raw[1] then token, forced, count, waiting, due, low, cursor, last, holders, queue, limits = decode(raw[1]) end
   lock = { token = token or 0, forced = forced or 0, count = count or 0, waiting = waiting or 0, due = due or 0,
     low = low or 0, cursor = cursor or '', last = last or 0, holders = holders or { '', '' },
-    queue = queue or { '', '' }, limits = limits or {}, stored = raw[1], numbers = {}, news = {} }
+    queue = queue or { '', '' }, limits = limits or {}, stored = raw[1], news = {} }
   if raw[1] then return true end
 
   local fields = call('HLEN', key)
   if fields == 0 then return true end
   local solo = fields == 1 and call('HGETALL', key)
-  if not solo or string.sub(solo[2], 1, 6) ~= '\\165solo1' then return false end
-  local _, deadline, held, limit, ttl, fixed, stamp, who = decode(solo[2])
-  local c = { id = solo[1], token = held, limit = limit, ttl = ttl, fixed = fixed, forced = false, stamp = stamp, who = who }
+  if not solo or string.sub(solo[2], 1, 5) ~= 'solo1' then return false end
+  local _, deadline, held, sent = struct.unpack('${SOLO}', solo[2])
+  local ttl, limit, fixed, holder = string.match(solo[2], '^(%d+) (%d+) (%d) (.*)', ${SOLO_BYTES + 1})
+  local c = { id = solo[1], token = held, limit = limit + 0, ttl = ttl + 0, fixed = fixed == '1', forced = false,
+    stamp = sent, who = holder }
   hold(c, deadline)
   lock.token, lock.last, lock.stored, removed[1] = held, deadline, true, c.id
   return true
@@ -93,7 +99,6 @@ end
 
 local function save()
   if lock.count == 0 and lock.waiting == 0 then
-    if lock.token >= floor then floor = lock.token + 1 end
     if lock.stored then call('DEL', key) end
     return
   end

@@ -1,69 +1,74 @@
 import { LOCK_RULES } from './lock-rules.js';
-import { LOCK_STATE } from './lock-state.js';
-import { Code, EACH_OPERATION, PRELUDE, script } from './script.js';
+import { LOCK_STATE, SOLO, SOLO_BYTES } from './lock-state.js';
+import { Code, eachOperation, errorText, PRELUDE, script } from './script.js';
+
+/** One operation on a lock that only one claim has asked for, which is a hash of one field. Sets `reply` if it can. */
+const SHORT_PATHS = `
+    if deferred and deferred[key] then reply = nil
+    elseif what == 'release' then
+      if try('HDEL', key, id) == 1 then reply = ${Code.Ok} end
+    elseif name == 'acquire' then
+      if not quiet and try('EXISTS', key) == 0 then
+        if given and given[key] == floor then floor, solo = floor + 1, nil end
+        solo = solo or struct.pack('${SOLO}', 'solo1', now + ttl, floor, stamp) .. terms .. who
+        call('HSET', key, id, solo)
+        if expires then call('PEXPIRE', key, ttl) end
+        if given then given[key] = floor end
+        reply = floor
+      end
+    elseif name == 'renew' then
+      local stored = try('HGET', key, id)
+      if type(stored) == 'string' then
+        local form, deadline, token, last = struct.unpack('${SOLO}', stored)
+        if deadline > now and stamp >= last then
+          local head = struct.pack('${SOLO}', form, now + ttl, token, stamp)
+          call('HSET', key, id, head .. string.sub(stored, ${SOLO_BYTES + 1}))
+          if expires then call('PEXPIRE', key, ttl) else call('PERSIST', key) end
+          reply = ${Code.Ok}
+        end
+      end
+    end`;
 
 /**
- * Runs a batch of lock operations. A lock that only one claim has asked for is a hash of one field, which the
- * short paths here handle. They matter: Redis builds every function of a script anew on each call.
- * It may run out of memory, where a refused renewal or release would do more harm than a few more bytes.
+ * Runs a batch of lock operations. The short paths come first and define no function, since Redis builds every
+ * function anew on each call. It may run out of memory, where a refused renewal or release would do more harm
+ * than a few more bytes.
  */
 export const LOCKS = script(`#!lua flags=allow-oom
 ${PRELUDE}
 -- An operation is 'release', 'evict', 'force', 'inspect', 'settle',
 -- 'acquire TTL LIMIT FIXED QUEUE' or 'renew TTL LIMIT FIXED TOKEN'.
-local encode, decode, stamp = cmsgpack.pack, cmsgpack.unpack, ARGV[1] + 0
--- The least token that may be given. It rises above any token of a key that this batch deletes.
-local floor, given, parsed = micros, {}, {}
--- Operations that follow each other on one key share one reading and one writing of it.
-local openKey, general, closeKey, done
+local try, stamp, who = redis.pcall, ARGV[1] + 0, string.sub(ARGV[5], 5)
+-- The least token that may be given. It rises, since a batch can grant a key, delete it and grant it again.
+local floor, given = micros, KEYS[2] and {}
+-- What the short paths leave: the keys in order, and by key the operations on it.
+local busy, deferred
+${eachOperation(
+  `local name, terms, ttl = string.match(what, '^(%a+) ((%d+) %d+ %d )')
+  local solo`,
+  `local reply
+${SHORT_PATHS}
+    replies[2 + number] = reply or ${Code.Again}
+    if not reply then
+      busy, deferred = busy or {}, deferred or {}
+      if not deferred[key] then busy[#busy + 1], deferred[key] = key, {} end
+      table.insert(deferred[key], { number, what, id })
+    end`,
+)}
+if not busy then return replies end
 
-local function load()
-  local quietUntil, who = string.match(ARGV[5], '^. (%d+) (.*)')
-  local me, channel = string.match(who, '^(%S+) %S+ (.*)')
-  ${LOCK_STATE}
-  ${LOCK_RULES}
-  return perform, close, finish
-end
-
-local function parse(what)
-  local name, ttl, limit, fixed, last = string.match(what, '^(%a+) (%d+) (%d+) (%d) (%d+)')
-  parsed[what] = name and { name = name, text = ttl, ttl = ttl + 0, limit = limit + 0, fixed = fixed == '1',
-    queue = last == '1', token = last + 0, floor = 0, solo = '' } or { name = what }
-  return parsed[what]
-end
-
-local function perform(key, what, id, number)
-  if openKey then
-    if key == openKey then return general(key, parsed[what] or parse(what), id, number) end
-    closeKey()
+if given and next(given) then floor = floor + 1 end
+local encode, decode, quietUntil = cmsgpack.pack, cmsgpack.unpack, 0
+if quiet then quietUntil, who = string.match(ARGV[5], '^. (%d+) (.*)') end
+local me, channel = string.match(who, '^(%S+) %S+ (.*)')
+${LOCK_STATE}
+${LOCK_RULES}
+for _, name in ipairs(busy) do
+  local ok, fault = pcall(perform, name, deferred[name])
+  if not ok then
+    for _, operation in ipairs(deferred[name]) do replies[2 + operation[1]] = ${errorText('fault')} end
   end
-  if what == 'release' and redis.pcall('HDEL', key, id) == 1 then return ${Code.Ok} end
-  local op = parsed[what] or parse(what)
-  if op.name == 'acquire' and not quiet and call('EXISTS', key) == 0 then
-    if given[key] == floor then floor = floor + 1 end
-    if op.floor ~= floor then
-      local who = string.sub(ARGV[5], 5)
-      op.floor, op.solo = floor, encode('solo1', now + op.ttl, floor, op.limit, op.ttl, op.fixed, stamp, who)
-    end
-    call('HSET', key, id, op.solo)
-    if expires then call('PEXPIRE', key, op.text) end
-    given[key] = floor
-    return floor
-  end
-  local solo = op.name == 'renew' and redis.pcall('HGET', key, id)
-  if type(solo) == 'string' then
-    local form, deadline, token, limit, ttl, fixed, last, who = decode(solo)
-    if deadline > now and stamp >= last then
-      call('HSET', key, id, encode(form, now + op.ttl, token, limit, ttl, fixed, stamp, who))
-      if expires then call('PEXPIRE', key, op.text) else call('PERSIST', key) end
-      return ${Code.Ok}
-    end
-  end
-  if not general then general, closeKey, done = load() end
-  if given[key] == floor then floor = floor + 1 end
-  return general(key, op, id, number)
 end
-${EACH_OPERATION}
-if done then done() end
+finish()
 return replies
 `);

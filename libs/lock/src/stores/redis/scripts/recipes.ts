@@ -1,4 +1,4 @@
-import { Code, EACH_OPERATION, PRELUDE, script } from './script.js';
+import { Code, eachOperation, errorText, PRELUDE, script } from './script.js';
 
 /** Runs a batch of rate-limit and run-once operations. Out of memory, Redis refuses it whole. */
 export const RECIPES = script(`#!lua
@@ -55,11 +55,14 @@ function operations.sweep(key, _, per)
   return ${Code.Ok}
 end
 
-local function perform(key, what, id)
-  if quiet then return ${Code.Quiet} end
-  local name, per, second, third = string.match(what, '^(%a+) (%d+) (%d+) (%d+)')
-  return operations[name](key, id, per + 0, second + 0, third + 0)
+if quiet then
+  for number = 1, #KEYS do replies[2 + number] = ${Code.Quiet} end
+  return replies
 end
-${EACH_OPERATION}
+${eachOperation(
+  `local name, per, second, third = string.match(what, '^(%a+) (%d+) (%d+) (%d+)')`,
+  `local ok, outcome = pcall(operations[name], key, id, per + 0, second + 0, third + 0)
+    replies[2 + number] = ok and outcome or ${errorText('outcome')}`,
+)}
 return replies
 `);

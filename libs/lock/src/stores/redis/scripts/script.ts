@@ -53,15 +53,22 @@ local mode, _, quietDigit = string.byte(ARGV[5], 1, 3)
 local expires, quiet = mode == 101, quietDigit ~= 48
 `;
 
-/** Runs `perform(key, what, id, number)` for each operation, so that one's error is not the batch's. */
-export const EACH_OPERATION = `
+/** Lua that runs `once` for each `what`, and then `body` for each `number`, `key` and `id` that it is to be done for. */
+export function eachOperation(once: string, body: string): string {
+  return `
 local first = 1
 for at = 6 + #KEYS, #ARGV, 2 do
-  local what, last = ARGV[at], ARGV[at + 1] or #KEYS
-  for number = first, last do
-    local ok, reply = pcall(perform, KEYS[number], what, ARGV[5 + number], number)
-    replies[2 + number] = ok and reply or type(reply) == 'table' and reply.err or tostring(reply)
+  local what, upTo = ARGV[at], ARGV[at + 1] or #KEYS
+  ${once}
+  for number = first, upTo do
+    local key, id = KEYS[number], ARGV[5 + number]
+    ${body}
   end
-  first = last + 1
-end
-`;
+  first = upTo + 1
+end`;
+}
+
+/** Lua for the text of an error that `pcall` caught. It is one operation's reply, and does not fail the batch. */
+export function errorText(caught: string): string {
+  return `type(${caught}) == 'table' and ${caught}.err or tostring(${caught})`;
+}
