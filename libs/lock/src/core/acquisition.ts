@@ -84,9 +84,10 @@ export class Acquisition implements Call {
     const { seats } = this;
     this.warning?.sleep();
     this.cancellation?.throwIfCancelled();
-    for (const { lease } of seats) if (!lease.holds()) throw new LockUnavailableError(lease.key, lease.loss);
-    const { keys, label, use } = this.request;
     const time = now();
+    for (const { lease } of seats)
+      if (!lease.holds(time)) throw new LockUnavailableError(lease.key, lease.loss);
+    const { keys, label, use } = this.request;
     for (const { lease, outer } of seats) {
       if (outer) continue;
       lease.drains = !(lease.fixed && use === 'handle');

@@ -51,20 +51,20 @@ export class Attempt extends Timed implements Waiter {
     this.giveUpAt = call.waitEnd + GRACE;
     this.unwatch = call.cancellation?.watch((reason) => this.fail(reason));
     desk.waiters.set(id, this);
-    this.wakeAt(waitEnd > now() ? waitEnd : this.giveUpAt);
-    this.ask();
+    const time = now();
+    this.wakeAt(waitEnd > time ? waitEnd : this.giveUpAt);
+    this.ask(time);
   }
 
   get unopposed(): boolean {
     return this.limit === 1 && !this.line;
   }
 
-  ask(): void {
+  ask(sentAt = now()): void {
     if (!this.active) return;
     this.askAgain = this.asking;
     if (this.asking) return;
     this.asking = true;
-    const sentAt = now();
     // The last try also leaves the queue, so its answer is final either way.
     const last = sentAt >= this.waitEnd;
     this.desk.store.acquire(this, !last, (answer) => {

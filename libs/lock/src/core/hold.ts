@@ -80,7 +80,10 @@ export class Hold implements Lock, Frame, LeaseWatcher {
     for (const { lease } of this.seats) {
       if (lease.watchers.length > 1) lease.watchers = lease.watchers.filter((each) => each !== this);
     }
-    leaveAll(this.seats, done);
+    leaveAll(this.seats, (held) => {
+      if (!held && !this.loss) this.report(this.seats[0].lease, new Error('Redis no longer had it'));
+      done(held);
+    });
   }
 
   async [Symbol.asyncDispose](): Promise<void> {
@@ -95,19 +98,9 @@ export class Hold implements Lock, Frame, LeaseWatcher {
 
   lost(lease: Lease): void {
     if (this.loss) return;
-    // A lease that was handed to another process is meant to be ended there, or to run out.
-    this.report(lease.key, lease.loss!, !lease.drains);
+    this.report(lease, lease.loss!);
     // The work has been told, and its other keys must not be renewed for ever.
     for (const seat of this.seats) if (!seat.outer) seat.lease.revoke('another key of its call was lost');
-  }
-
-  report(key: string, cause: Error, expected = false): LockLostError {
-    const error = (this.loss = new LockLostError(key, cause));
-    if (this.controller) this.interrupt(error);
-    if (expected) return error;
-    this.desk.log.write('warn', 'lost', `Lock "${key}" was lost: ${describe(cause)}`);
-    channels.lost.publish(this.event({ held: now() - this.since, error }));
-    return error;
   }
 
   event(more: Partial<LockEvent>): LockEvent {
@@ -117,6 +110,15 @@ export class Hold implements Lock, Frame, LeaseWatcher {
   /** What `JSON.stringify` gives: enough for another process to release a fixed lease. */
   toJSON(): Pick<Lock, 'key' | 'keys' | 'id' | 'token' | 'tokens'> {
     return { key: this.key, keys: this.keys, id: this.id, token: this.token, tokens: this.tokens };
+  }
+
+  private report({ key, drains }: Lease, cause: Error): void {
+    const error = (this.loss = new LockLostError(key, cause));
+    if (this.controller) this.interrupt(error);
+    // A lease that was handed to another process is meant to be ended there, or to run out.
+    if (!drains) return;
+    this.desk.log.write('warn', 'lost', `Lock "${key}" was lost: ${describe(cause)}`);
+    channels.lost.publish(this.event({ held: now() - this.since, error }));
   }
 
   private check(): void {

@@ -57,6 +57,8 @@ export class Lease extends Timed implements Grant, Holder {
     this.fixed = claim.fixed;
     this.unopposed = claim.unopposed;
     desk.holders.set(id, this);
+    // Its claim was noted too, but may have waited for longer than that note lasts.
+    desk.noteLease(this.ttl);
     this.runFrom(from, span);
     this.plan();
   }
@@ -70,9 +72,8 @@ export class Lease extends Timed implements Grant, Holder {
   }
 
   /** Reads the clock, since timers are late in a process that was frozen or busy. */
-  holds(): boolean {
+  holds(time = now()): boolean {
     if (!this.active) return !this.loss;
-    const time = now();
     if (time >= this.holdEnd) this.revoke('it was held longer than `maxHold`');
     else if (time >= this.deadline) {
       this.revoke(this.renewing ? 'its lease could not be renewed in time' : 'its lease ended', this.trouble);
@@ -81,8 +82,8 @@ export class Lease extends Timed implements Grant, Holder {
   }
 
   wake(): void {
-    if (!this.holds()) return;
     const time = now();
+    if (!this.holds(time)) return;
     if (time >= this.warnAt) {
       this.warnAt = Infinity;
       this.desk.log.write('warn', 'long', `Lock "${this.key}" has been held for over a minute`);

@@ -11,14 +11,10 @@ export function perform<T>(
   reject: (error: unknown) => void,
 ): void {
   const failed = (error: unknown): void => hold.end(() => reject(error));
-  const finished = (result: T): void => {
-    const releasedByWork = hold.ended;
-    hold.end((held) => {
-      if (held || (releasedByWork && !hold.loss)) return resolve(result);
-      const loss = hold.loss ?? hold.report(hold.key, new Error('Redis no longer had it'));
-      reject(new LockLostError(loss.key, loss.cause, result));
-    });
-  };
+  const finished = (result: T): void =>
+    hold.end(() =>
+      hold.loss ? reject(new LockLostError(hold.loss.key, hold.loss.cause, result)) : resolve(result),
+    );
   try {
     Promise.resolve(within(hold, work, hold)).then(finished, failed);
   } catch (error) {

@@ -60,13 +60,8 @@ export class Campaign implements Leadership {
         await this.locker.run(term, () => this.serve(term));
       } catch (error) {
         if (signal.aborted) return;
-        if (!(error instanceof LockLostError || error instanceof LockUnavailableError)) {
-          this.locker.log.write(
-            'error',
-            'leader',
-            `The leader of "${this.key}" steps down: ${describe(error)}`,
-          );
-        }
+        // Outages and lost locks are logged where they happen.
+        if (!(error instanceof LockLostError || error instanceof LockUnavailableError)) this.complain(error);
         await this.pause();
       }
     }
@@ -79,10 +74,18 @@ export class Campaign implements Leadership {
     try {
       await this.work(term);
       if (this.isLeader) await once(term.signal, 'abort');
+    } catch (error) {
+      // Work that is told to stop often throws for that reason.
+      if (!term.signal.aborted) this.complain(error);
+      throw new LockLostError(this.key, error);
     } finally {
       term.interrupt(new LockLostError(this.key, new Error('the leader is stepping down')));
       this.term = undefined;
     }
+  }
+
+  private complain(error: unknown): void {
+    this.locker.log.write('error', 'leader', `The leader of "${this.key}" steps down: ${describe(error)}`);
   }
 
   private pause(): Promise<void> {

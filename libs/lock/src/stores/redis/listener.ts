@@ -35,6 +35,7 @@ export class Listener {
   }
 
   close(): void {
+    this.set(false);
     this.connection.close();
   }
 

@@ -220,8 +220,12 @@ export class Outbox extends Timed {
       new Error('Redis kept turning the request away'),
       false,
     );
-    this.urgent = again.filter(({ takes }) => !takes).concat(this.urgent);
-    this.normal = again.filter(({ takes }) => takes).concat(this.normal);
+    for (const queue of [this.urgent, this.normal]) {
+      // Behind the earlier batches that came back, and ahead of what has never been sent.
+      const unsent = queue.findIndex(({ redirects }) => redirects === 0);
+      const own = again.filter(({ takes }) => takes === (queue === this.normal));
+      queue.splice(unsent < 0 ? queue.length : unsent, 0, ...own);
+    }
     this.schedule();
   }
 

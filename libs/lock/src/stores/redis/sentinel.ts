@@ -178,8 +178,12 @@ export class SentinelTopology implements Topology {
       this.replicas = undefined;
       return;
     }
+    let needed = 1;
     const ask = async (connection: Connection): Promise<boolean> => {
-      const needed = Math.max(this.view!.replicas, 1);
+      // WAIT counts any replica, so one that came after the Sentinels' last word could stand in for one that left.
+      const info = server.replid && ((await connection.call('info', ['replication'])) as string);
+      const attached = Number(/connected_slaves:(\d+)/.exec(info)?.[1] ?? 0);
+      needed = Math.max(needed, this.view!.replicas, attached);
       await connection.call('hset', [this.context.names.server(), 'probe', this.context.host.client]);
       return ((await connection.call('wait', [needed, WITNESS_EVERY])) as number) >= needed;
     };

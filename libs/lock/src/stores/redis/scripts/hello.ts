@@ -83,14 +83,16 @@ if greeting.canary and shared.history and shared.history.run ~= run and shared.h
   return 'again'
 end
 
-if greeting.longest > shared.longest or now > shared.longestUntil
-  or (greeting.longest == shared.longest and now > shared.longestUntil - ${QUIET_MAX}) then
+local changed = greeting.returning and not current(greeting.history)
+-- What the client had heard goes back on record, since the server may lose its data again before those leases end.
+local reported = math.max(greeting.longest, changed and greeting.heardLongest or 0)
+if reported > shared.longest or now > shared.longestUntil
+  or (reported == shared.longest and now > shared.longestUntil - ${QUIET_MAX}) then
   -- A record from before a loss of data still counts for the quiet period that follows it.
   local kept = current(shared.history) and 0 or shared.longest
-  shared.longest, shared.longestUntil, dirty = math.max(greeting.longest, kept), now + 2 * ${QUIET_MAX}, true
+  shared.longest, shared.longestUntil, dirty = math.max(reported, kept), now + 2 * ${QUIET_MAX}, true
 end
 
-local changed = greeting.returning and not current(greeting.history)
 local history, known = shared.history, changed
 if not current(history) then
   dirty = true
