@@ -50,7 +50,7 @@ export class Attempt extends Timed implements Waiter {
     this.fixed = !call.settings.renew;
     this.giveUpAt = call.waitEnd + GRACE;
     this.unwatch = call.cancellation?.watch((reason) => this.fail(reason));
-    desk.waiters.set(id, this);
+    desk.waiters.add(this);
     const time = now();
     this.wakeAt(waitEnd > time ? waitEnd : this.giveUpAt);
     this.ask(time);
@@ -135,7 +135,7 @@ export class Attempt extends Timed implements Waiter {
     this.active = false;
     this.sleep();
     this.unwatch?.();
-    this.desk.waiters.delete(this.id);
+    this.desk.waiters.delete(this);
     this.line?.leave(this, unannounced);
   }
 }

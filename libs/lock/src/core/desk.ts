@@ -2,6 +2,7 @@ import { randomBytes } from 'node:crypto';
 import { hostname } from 'node:os';
 import { LockUnavailableError } from './errors.js';
 import type { Log } from './log.js';
+import { Registry } from './registry.js';
 import type { Answer, Claim, Failure, LockStore, Reply, Standing, StoreHost, StoreSession } from './store.js';
 import { Alarm, now } from './timed.js';
 
@@ -28,8 +29,8 @@ export interface Holder extends Claim {
 export class Desk implements StoreHost {
   readonly client = randomBytes(9).toString('hex');
   readonly owner = `${hostname().replace(/\s/g, '_')}:${process.pid}`;
-  readonly waiters = new Map<string, Waiter>();
-  readonly holders = new Map<string, Holder>();
+  readonly waiters = new Registry<Waiter>();
+  readonly holders = new Registry<Holder>();
   readonly lines = new Map<string, { wakeBy(due: number): void }>();
   readonly store: StoreSession;
   /** Releases whose callers still wait for the store. */
@@ -67,7 +68,7 @@ export class Desk implements StoreHost {
     const waiter = this.waiters.get(id);
     if (waiter) waiter.handedOver(token, after);
     // Its withdrawal never arrived, and others would wait out its lease.
-    else if (!this.holders.has(id)) this.release({ key, id, limit: 1, ttl: 0, fixed: false, active: false });
+    else if (!this.holders.get(id)) this.release({ key, id, limit: 1, ttl: 0, fixed: false, active: false });
   }
 
   revoked(id: string): void {

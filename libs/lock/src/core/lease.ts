@@ -56,7 +56,7 @@ export class Lease extends Timed implements Grant, Holder {
     this.ttl = claim.ttl;
     this.fixed = claim.fixed;
     this.unopposed = claim.unopposed;
-    desk.holders.set(id, this);
+    desk.holders.add(this);
     // Its claim was noted too, but may have waited for longer than that note lasts.
     desk.noteLease(this.ttl);
     this.runFrom(from, span);
@@ -117,7 +117,7 @@ export class Lease extends Timed implements Grant, Holder {
   private forget(): void {
     this.active = false;
     this.sleep();
-    this.desk.holders.delete(this.id);
+    this.desk.holders.delete(this);
   }
 
   /** `done` gets whether it was held to the end. */

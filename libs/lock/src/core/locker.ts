@@ -85,7 +85,7 @@ export class Locker {
 
   /** Waits for the work that is running now. What outlasts `timeout` is told, and its lease runs out. */
   async drain(timeout: number): Promise<void> {
-    let running = [...this.desk.holders.values()].filter((holder) => holder.drains);
+    let running = this.desk.holders.values().filter((holder) => holder.drains);
     await until(() => (running = running.filter((holder) => holder.active)).length === 0, timeout);
     for (const holder of running) holder.revoke('its work outlasted `shutdownTimeout`');
     // Responses follow their releases, and Nest closes the HTTP server next.
