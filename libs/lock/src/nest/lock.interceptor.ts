@@ -5,6 +5,7 @@ import { within } from '../core/chain.js';
 import { LockError } from '../core/errors.js';
 import { HttpCall } from './http-call.js';
 import { BadKeyException } from './key-template.js';
+import { proceed } from './light-bind.js';
 import { rulesOf } from './metadata.js';
 import { rpcException, wsException } from './optional.cjs';
 
@@ -24,10 +25,6 @@ export class LockInterceptor implements NestInterceptor {
     const call = new HttpCall(rulesOf(context.getHandler()), response.raw ?? response);
     return call.live ? within(call, proceed, next) : next.handle().pipe(catchError(call.rethrow));
   }
-}
-
-function proceed(next: CallHandler): Observable<unknown> {
-  return next.handle();
 }
 
 function shape(error: unknown, transport: string): unknown {
