@@ -83,7 +83,7 @@ const contended = (name, hold, seconds, targets) => ({
   entries: everyone,
   rounds: 3,
   seconds,
-  warmUp: 0.5,
+  warmUp: 3,
   // The warm-up has no hold, or it would have too few turns to warm anything.
   round: async ({ workers, redis, seconds, warming }) =>
     withCosts(await redis.watch(() => contend(workers, warming ? 0 : hold, seconds))),
