@@ -25,6 +25,7 @@ export class Attempt extends Timed implements Waiter {
   readonly ttl: number;
   readonly fixed: boolean;
   active = true;
+  place = -1;
   private line: Line | undefined = undefined;
   private asking = false;
   private askAgain = false;

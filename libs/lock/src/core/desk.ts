@@ -2,7 +2,7 @@ import { randomBytes } from 'node:crypto';
 import { hostname } from 'node:os';
 import { LockUnavailableError } from './errors.js';
 import type { Log } from './log.js';
-import { Registry } from './registry.js';
+import { type Registered, Registry } from './registry.js';
 import type { Answer, Claim, Failure, LockStore, Reply, Standing, StoreHost, StoreSession } from './store.js';
 import { Alarm, now } from './timed.js';
 
@@ -11,13 +11,13 @@ export const GRACE = 1200;
 
 export const NO_ANSWER = new Error('Redis did not answer in time');
 
-export interface Waiter extends Claim {
+export interface Waiter extends Claim, Registered {
   ask(): void;
   handedOver(token: number, after: number | undefined): void;
   refuse(cause: Error): void;
 }
 
-export interface Holder extends Claim {
+export interface Holder extends Claim, Registered {
   /** Whether shutdown waits for it. */
   readonly drains: boolean;
   reassert(): void;

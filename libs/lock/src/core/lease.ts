@@ -24,6 +24,7 @@ export class Lease extends Timed implements Grant, Holder {
   readonly fixed: boolean;
   readonly unopposed: boolean | undefined;
   active = true;
+  place = -1;
   drains = true;
   /** Why it was lost. */
   loss: Error | undefined = undefined;

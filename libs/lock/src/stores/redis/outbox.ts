@@ -146,7 +146,7 @@ export class Outbox extends Timed {
     server.connection.send(
       cached ? 'evalsha' : 'eval',
       args,
-      (reply) => this.answered(batch, reply as unknown[], sentAt),
+      (reply) => this.answered(batch, Array.isArray(reply) ? reply : [Infinity, Batch.Ran, reply], sentAt),
       (error) => this.refused(batch, error),
     );
   }

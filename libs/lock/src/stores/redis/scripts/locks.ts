@@ -1,6 +1,6 @@
 import { LOCK_RULES } from './lock-rules.js';
 import { LOCK_STATE, SOLO, SOLO_BYTES } from './lock-state.js';
-import { Code, eachOperation, errorText, PRELUDE, script } from './script.js';
+import { Batch, Code, eachOperation, errorText, PRELUDE, script } from './script.js';
 
 /** One operation on a lock that only one claim has asked for, which is a hash of one field. Sets `reply` if it can. */
 const SHORT_PATHS = `
@@ -55,7 +55,8 @@ ${SHORT_PATHS}
       table.insert(deferred[key], { number, what, id })
     end`,
 )}
-if not busy then return replies end
+-- A lone operation with nothing else to report gives just its reply, which both sides handle faster than a list.
+if not busy then return (given or replies[2] ~= ${Batch.Ran}) and replies or replies[3] end
 
 if given and next(given) then floor = floor + 1 end
 local encode, decode, quietUntil = cmsgpack.pack, cmsgpack.unpack, 0
