@@ -17,7 +17,12 @@ export default tseslint.config(
   { ignores: ['**/dist', '.cache', 'coverage'] },
   js.configs.recommended,
   tseslint.configs.recommended,
-  { rules: { 'no-undef': 'off' } },
+  {
+    rules: {
+      'no-undef': 'off',
+      '@typescript-eslint/no-unused-vars': ['error', { ignoreUsingDeclarations: true }],
+    },
+  },
   {
     files: ['libs/**/*.{ts,cts}', 'apps/**/*.ts'],
     languageOptions: { parserOptions: { project: './tsconfig.json', tsconfigRootDir: import.meta.dirname } },

@@ -1,4 +1,3 @@
-/* eslint @typescript-eslint/no-unused-vars: ['error', { ignoreUsingDeclarations: true }] */
 import { LockBusyError, LockError } from 'nestjs-locked';
 import { expectGrowing, failureOf, FREE, freed, holderIds, range, room } from '../helpers';
 import { onAll, onAllButQuorum } from '../stores';

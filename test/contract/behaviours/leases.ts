@@ -1,4 +1,3 @@
-/* eslint @typescript-eslint/no-unused-vars: ['error', { ignoreUsingDeclarations: true }] */
 import { LockLostError } from 'nestjs-locked';
 import { failureOf, FREE, gate, holderIds, now, sleep, told } from '../helpers';
 import { logOf, onAll } from '../stores';

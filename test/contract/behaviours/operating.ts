@@ -1,4 +1,3 @@
-/* eslint @typescript-eslint/no-unused-vars: ['error', { ignoreUsingDeclarations: true }] */
 import { hostname } from 'node:os';
 import { LockLostError } from 'nestjs-locked';
 import { failureOf, FREE, holderIds, listed, queued, sleep, told } from '../helpers';

@@ -1,4 +1,3 @@
-/* eslint @typescript-eslint/no-unused-vars: ['error', { ignoreUsingDeclarations: true }] */
 import { LockBusyError, LockDeadlockError, LockLostError } from 'nestjs-locked';
 import { failureOf, FREE, gate, holderIds, range, room, sleep, told, until } from '../helpers';
 import { logOf, onAll, onAllButQuorum } from '../stores';

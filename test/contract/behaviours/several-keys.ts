@@ -1,4 +1,3 @@
-/* eslint @typescript-eslint/no-unused-vars: ['error', { ignoreUsingDeclarations: true }] */
 import { LockBusyError, LockLostError } from 'nestjs-locked';
 import { failureOf, FREE, freed, holderIds, listed, queued, range, room, sleep, told } from '../helpers';
 import { onAll, onAllButQuorum } from '../stores';

@@ -1,4 +1,3 @@
-/* eslint @typescript-eslint/no-unused-vars: ['error', { ignoreUsingDeclarations: true }] */
 import { freed, holderIds, queued, range, room, sleep, told } from '../helpers';
 import { onAll, onAllButQuorum } from '../stores';
 
