@@ -103,6 +103,8 @@ describe('LockModule', () => {
 
   it("opens no more connections under load, closes its own, and leaves the user's client as it was", async () => {
     const client = connect();
+    // Until it is ready, ioredis has listeners of its own on it.
+    await client.ping();
     await eventually(async () => expect(await connections()).toBe(2));
     const before = { options: { ...client.options }, listeners: client.eventNames() };
     const { locks, close, reaches } = await startContext({ lock: { ...redis.options, redis: client } });
