@@ -55,10 +55,10 @@ export class Acquisition implements Call {
       // An unreachable store would only hold up the refusal.
       if (error instanceof LockUnavailableError) refused(shown);
     };
-    const enter = (taken: Seat | Lease | void): void => {
+    const enter = (taken: Seat | void): void => {
       let hold: Hold;
       try {
-        if (taken) this.seats = [taken instanceof Seat ? taken : new Seat(taken)];
+        if (taken) this.seats = [taken];
         hold = this.enter();
       } catch (error) {
         return giveUp(error);
@@ -115,8 +115,8 @@ export class Acquisition implements Call {
       let refusal: PromiseRejectedResult | undefined;
       for (const tried of tries) {
         if (tried.status === 'rejected') refusal ??= tried;
-        else if (refusal) (tried.value as Lease).release();
-        else seats.push(tried.value instanceof Seat ? tried.value : new Seat(tried.value));
+        else if (refusal) tried.value.lease.release();
+        else seats.push(tried.value);
       }
       if (refusal && (width === 1 || !(refusal.reason instanceof LockBusyError))) throw refusal.reason;
       width = refusal || joins ? 1 : width * 8;
@@ -132,12 +132,12 @@ export class Acquisition implements Call {
     if (trouble) throw new LockUnavailableError(lease.key, trouble);
   }
 
-  private take(key: string): Promise<Seat | Lease> {
+  private take(key: string): Promise<Seat> {
     this.cancellation?.throwIfCancelled();
     return this.joinable(key)?.join(this) ?? this.claim(key, this.waitEnd);
   }
 
-  private claim(key: string, waitEnd: number): Promise<Lease> {
+  private claim(key: string, waitEnd: number): Promise<Seat> {
     const { desk } = this;
     return new Promise((resolve, reject) => {
       if (desk.refusing) throw new LockUnavailableError(key, new Error('the application has shut down'));
@@ -149,7 +149,7 @@ export class Acquisition implements Call {
       }
       desk.noteLease(this.settings.ttl);
       const id = this.claims++ === 0 ? this.id : `${this.id}/${this.claims}`;
-      new Attempt(desk, this, key, id, waitEnd, resolve, reject);
+      new Attempt(desk, this, key, id, waitEnd, (lease) => resolve(new Seat(lease)), reject);
     });
   }
 

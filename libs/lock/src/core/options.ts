@@ -66,11 +66,8 @@ export function settle(base: Settings, options: LockOptions | undefined, names =
 }
 
 function admission({ mode, limit }: LockOptions): number {
-  if (limit != null && (mode == null || !reads(mode))) return count('limit', limit);
-  if (limit != null) refuse('limit', limit, "left out with `mode: 'read'`, which admits any number");
-  return mode != null && reads(mode) ? Infinity : 1;
-}
-
-function reads(mode: unknown): boolean {
-  return choice('mode', mode, ['read', 'write']) === 'read';
+  const reads = choice('mode', mode ?? 'write', ['read', 'write']) === 'read';
+  if (limit == null) return reads ? Infinity : 1;
+  if (reads) refuse('limit', limit, "left out with `mode: 'read'`, which admits any number");
+  return count('limit', limit);
 }

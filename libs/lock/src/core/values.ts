@@ -4,7 +4,7 @@ import ms from 'ms';
 /** Milliseconds, or text such as `'10s'`, `'2 Minutes'` or `'10000'`. */
 export type Duration = number | string;
 
-export const KEY_MAX_BYTES = 1024;
+const KEY_MAX_BYTES = 1024;
 const KEYS_MAX = 1000;
 const LEASE_MIN = 100;
 const SPAN_MAX = 10 * 365 * 86_400_000;

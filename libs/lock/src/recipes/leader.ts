@@ -42,7 +42,7 @@ export class Campaign implements Leadership {
     while (frame && frame !== this.term) frame = frame.parent;
     const fromWork = frame !== undefined;
     this.stopping.abort();
-    this.term?.interrupt(new LockLostError(this.key, new Error('the leader is stepping down')));
+    this.stepDown();
     return fromWork ? Promise.resolve() : this.done;
   };
 
@@ -79,9 +79,13 @@ export class Campaign implements Leadership {
       if (!term.signal.aborted) this.complain(error);
       throw new LockLostError(this.key, error);
     } finally {
-      term.interrupt(new LockLostError(this.key, new Error('the leader is stepping down')));
+      this.stepDown();
       this.term = undefined;
     }
+  }
+
+  private stepDown(): void {
+    this.term?.interrupt(new LockLostError(this.key, new Error('the leader is stepping down')));
   }
 
   private complain(error: unknown): void {

@@ -2,7 +2,7 @@ import { Command, Redis, type RedisOptions } from 'ioredis';
 import { Alarm, now, Timed } from '../../core/timed.js';
 
 /** A connection that owes an answer and says nothing for this long is given up. */
-export const SILENCE = 1500;
+const SILENCE = 1500;
 const CONNECT_LIMIT = 3000;
 const RETRY_MAX = 250;
 
@@ -42,7 +42,7 @@ export function isReplyError(error: unknown): boolean {
 }
 
 /** Keeps only the words: ioredis attaches the failed command, which can be AUTH with its password. */
-export function sanitized(error: Error): Error {
+function sanitized(error: Error): Error {
   if (!isReplyError(error)) return error;
   return Object.assign(new Error(error.message.replace(/,? with args beginning with.*/s, '')), {
     name: error.name,

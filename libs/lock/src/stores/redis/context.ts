@@ -11,7 +11,7 @@ export interface Context {
   submit(operation: Operation): void;
 }
 
-/** What the script gave for one operation, with what the server was going through. */
+/** What the script gave for one operation. */
 export type Outcome = number | unknown[];
 
 export interface Operation {

@@ -141,8 +141,10 @@ export class Server implements ServerState, Peer {
 
   private async greet(): Promise<void> {
     const client = this.connection.client;
-    if (!client || this.greeting || !this.trusted())
-      return void (this.closed || this.pulse.in(this.greeting ? 10 : PULSE));
+    if (!client || this.greeting || !this.trusted()) {
+      if (!this.closed) this.pulse.in(this.greeting ? 10 : PULSE);
+      return;
+    }
     this.greeting = true;
     const before = this.handshake.welcome;
     try {

@@ -1,7 +1,7 @@
 import { script } from './script.js';
 
 /** The quiet period of a server that nobody knew, and the least of any other. */
-export const QUIET_MIN = 2000;
+const QUIET_MIN = 2000;
 const QUIET_MAX = 30_000;
 const SWEEP_EVERY = 60_000;
 
