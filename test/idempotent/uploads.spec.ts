@@ -5,6 +5,7 @@ import { buffer } from 'node:stream/consumers';
 import { Controller, Post, Req, UploadedFile, UseInterceptors } from '@nestjs/common';
 import { AnyFilesInterceptor, FileFieldsInterceptor, FileInterceptor } from '@nestjs/platform-express';
 import { Idempotent } from 'nestjs-locked';
+import { BodyDigest } from '../../libs/lock/src/nest/body-digest';
 import { logged, platforms, startApp } from '../nest/harness';
 
 const KEY = 'upload:{header.idempotency-key}';
@@ -102,10 +103,46 @@ it.each(['/memory', '/disk', '/list', '/fields', '/moved', '/elsewhere'])(
   },
 );
 
-it('the order of fields does not matter beside a file that can be read', async () => {
-  const post = await start('express');
-  await post('/disk').field('note', 'one').attach('file', file('a'), 'a.txt').expect(201, { run: 1 });
-  await post('/disk').attach('file', file('a'), 'a.txt').field('note', 'one').expect(201, { run: 1 });
+async function expectAnyOrderReplayed(post: () => any) {
+  const { text } = await post()
+    .field('tag', 'x')
+    .field('tag', 'y')
+    .attach('file', file('a'), 'a.txt')
+    .expect(201);
+  await post().attach('file', file('a'), 'a.txt').field('tag', 'x').field('tag', 'y').expect(201, text);
+  await post().field('tag', 'x').attach('file', file('a'), 'a.txt').field('tag', 'y').expect(201, text);
+  await post().field('tag', 'y').field('tag', 'x').attach('file', file('a'), 'a.txt').expect(422);
+  expect(runs).toBe(1);
+}
+
+it.each(['/disk', '/moved', '/elsewhere'])(
+  'fields may come in any order on %s, but not a list',
+  async (path) => {
+    const post = await start('express');
+    await expectAnyOrderReplayed(() => post(path));
+  },
+);
+
+it("a form's digest does not depend on how it was cut into chunks, nor does that of its start", () => {
+  const form = (boundary: string, fields: string[]) =>
+    Buffer.from(
+      fields
+        .map((name) => `--${boundary}\r\nContent-Disposition: form-data; name="${name}"\r\n\r\n${name}\r\n`)
+        .join('') + `--${boundary}--\r\n`,
+    );
+  const digestOf = (boundary: string, fields: string[], size: number, limit = Infinity) => {
+    const [bytes, digest] = [form(boundary, fields), Object.assign(new BodyDigest(boundary), { limit })];
+    for (let at = 0; at < bytes.length; at += size) digest.add(bytes.subarray(at, at + size));
+    return digest.value();
+  };
+  for (let size = 1; size < 200; size++) {
+    expect(digestOf('a-longer-one', ['b', 'c', 'a'], size)).toBe(digestOf('B', ['a', 'b', 'c'], 999));
+    expect(digestOf('B', ['a', 'b', 'd'], size)).not.toBe(digestOf('B', ['a', 'b', 'c'], 999));
+    const limit = Math.ceil(size / 2);
+    expect(digestOf('a-longer-one', ['a', 'b', 'd'], size, limit)).toBe(
+      digestOf('B', ['a', 'b', 'c'], 999, limit),
+    );
+  }
 });
 
 it('a file that middleware has sent elsewhere is refused, since nothing can compare it', async () => {
@@ -169,6 +206,11 @@ describe.each(platforms)('on %s', (platform) => {
       const form = `--${boundary}\r\nContent-Disposition: form-data; name="file"\r\n\r\n${content}\r\n--${boundary}--`;
       return post('/reads').type(`multipart/form-data; boundary="${boundary}"`).send(form);
     });
+  });
+
+  it('the fields of such a form may come in any order', async () => {
+    const post = await start(platform, leaveUnread);
+    await expectAnyOrderReplayed(() => post('/reads'));
   });
 
   it('a duplicate must repeat as much of the body as the handler read', async () => {

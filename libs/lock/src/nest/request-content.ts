@@ -53,7 +53,6 @@ function isForm({ headers }: Pick<FrameworkRequest, 'headers'>): boolean {
   return /^multipart\//i.test(headers?.['content-type'] ?? '');
 }
 
-/** Unlike a description of its parts, this depends on their order. */
 function formAsSent(raw: IncomingMessage | undefined): string {
   const sent = raw && StreamedBody.digestOf(raw);
   if (sent) return sent;
