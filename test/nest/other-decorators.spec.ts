@@ -260,7 +260,7 @@ it('behind a decorator that copies the arguments, no request is counted twice', 
     }
     @Post('name')
     @copying
-    @RateLimited('{body.name}', { ...rate, counts: 'requests' })
+    @RateLimited('{body.name}', { ...rate, counts: 'Requests' as any })
     async byName(@Body() body: object) {
       return body;
     }

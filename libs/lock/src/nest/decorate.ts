@@ -100,13 +100,14 @@ export function decorate(
 /** Makes the function that takes the method's place. */
 function replace(method: DecoratedMethod, rule: WrappingRule): Method {
   let returns: Returns | undefined;
+  const [below] = methodRules(method.original);
   const replacement = receiver(({ instance, args, incoming: brought }) => {
     const known = brought ?? recognizeCall(rule, args) ?? withoutTicket(method, replacement);
     const incoming = !known?.request && cameThroughSuper(method, rule, instance) ? { astray: true } : known;
     const call = { instance, args, incoming };
     if (rule.onlyRequests && !incoming?.request && !incoming?.astray) return passOn(method.original, call);
     returns ??= returnsOf(method);
-    return deliver(returns, (subscription) => runWrapper(method, rule, call, subscription));
+    return deliver(returns, (subscription) => runWrapper(method, rule, below, call, subscription));
   });
   return replacement;
 }
@@ -129,12 +130,12 @@ function cameThroughSuper({ name }: DecoratedMethod, rule: Rule, instance: objec
 async function runWrapper(
   method: DecoratedMethod,
   rule: WrappingRule,
+  below: Rule | undefined,
   call: Call,
   subscription: Cancellation | undefined,
 ): Promise<unknown> {
   const { instance, args, incoming = {} } = call;
   const { request, http, counted = [], astray = false } = incoming;
-  const below = methodRules(method.original).at(0);
   const wrapper = rule.prepare(managerOf(instance, method), instance.constructor);
   const takeBacks: (() => void)[] = [];
   let proceeded = false;

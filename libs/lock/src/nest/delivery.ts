@@ -25,7 +25,8 @@ const RECEIVER = Symbol.for('nestjs-locked.receiver');
 interface Ticket {
   readonly [TICKET]: {
     readonly incoming: Incoming;
-    /** Arguments that were added before it. */ readonly padding: number;
+    /** Arguments that were added before it. */
+    readonly padding: number;
   };
 }
 

@@ -1,6 +1,13 @@
 import { keyFits, keyList, oneKey, refuse } from '../core/values.js';
 import { routeArguments, transportOf } from './nest-metadata.js';
-import { BadKeyException, type KeyInput, kindOf, placeholder, type PlaceholderKind } from './placeholder.js';
+import {
+  BadKeyException,
+  isRequestPlaceholder,
+  type KeyInput,
+  kindOf,
+  placeholder,
+  type PlaceholderKind,
+} from './placeholder.js';
 import { type DecoratedMethod, handlerOf } from './rules.js';
 
 /** A key or template such as `'order:{param.id}'`, several of them, or a function of the method's arguments. */
@@ -17,13 +24,11 @@ export interface KeyTemplate {
 }
 
 const PIECES = /(\{\{|\}\}|\{[^{}]*\}|[{}])/;
-const READS_REQUEST = /^\{\s*(user|header|ip)\s*[.}]/i;
 
 /** Whether it has `{user.x}`, `{header.x}` or `{ip}`. This can be asked before the method is complete. */
 export function readsRequest(source: unknown): boolean {
-  return [source]
-    .flat()
-    .some((key) => typeof key === 'string' && key.split(PIECES).some((piece) => READS_REQUEST.test(piece)));
+  const pieces = [source].flat().flatMap((key) => (typeof key === 'string' ? key.split(PIECES) : []));
+  return pieces.some((piece) => piece.startsWith('{') && isRequestPlaceholder(piece));
 }
 
 /** Gives the function from a call to its keys. */

@@ -46,11 +46,7 @@ const REQUEST_KINDS = new Map<string | undefined, PlaceholderKind>([
 
 /** `text` has its braces. */
 export function placeholder(text: string, method: DecoratedMethod, routed: RouteArgument[]): Placeholder {
-  const [first, ...path] = text
-    .slice(1, -1)
-    .split('.')
-    .map((step) => step.trim());
-  const head = first.toLowerCase();
+  const { head, path } = parse(text);
   const reader = path.includes('')
     ? undefined
     : (requestReader(text, head, path, method) ?? argumentReader(head, path, method, routed));
@@ -78,6 +74,12 @@ export function placeholder(text: string, method: DecoratedMethod, routed: Route
   };
 }
 
+/** Whether it is `{user.x}`, `{header.x}` or `{ip}`. */
+export function isRequestPlaceholder(text: string): boolean {
+  const { head, path } = parse(text);
+  return head === 'user' || head === (path.length > 0 ? 'header' : 'ip');
+}
+
 export function kindOf(argument: RouteArgument | undefined, path: string[] = []): PlaceholderKind {
   const source = argument?.source ?? 'other';
   if (source === 'request' && path.length > 0) return REQUEST_KINDS.get(path[0]) ?? 'request';
@@ -88,13 +90,21 @@ export function valueAt(start: unknown, path: string[]): unknown {
   return path.reduce((value, step) => (value as Record<string, unknown> | null | undefined)?.[step], start);
 }
 
+function parse(text: string): { head: string; path: string[] } {
+  const [first, ...path] = text
+    .slice(1, -1)
+    .split('.')
+    .map((step) => step.trim());
+  return { head: first.toLowerCase(), path };
+}
+
 function requestReader(
   text: string,
   head: string,
   path: string[],
   method: DecoratedMethod,
 ): Reader | undefined {
-  if (head !== 'user' && head !== (path.length > 0 ? 'header' : 'ip')) return undefined;
+  if (!isRequestPlaceholder(text)) return undefined;
   if (!transportOf(handlerOf(method))) {
     throw new TypeError(
       `nestjs-locked: ${text} reads the request, so it works only on an HTTP route or a GraphQL resolver. ` +

@@ -56,7 +56,7 @@ export function RateLimited<Args extends unknown[] = []>(
   return (target: object, name?: string | symbol, descriptor?: PropertyDescriptor) => {
     const onClass = name === undefined;
     const limit = decorate('RateLimited', responses, prepare, {
-      needsRequest: onClass || options?.counts === 'requests' || readsRequest(key),
+      needsRequest: onClass || /requests/i.test(options?.counts ?? '') || readsRequest(key),
       onlyRequests: onClass,
     });
     if (onClass) limitClass(target as Class, limit);
