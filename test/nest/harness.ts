@@ -59,7 +59,7 @@ export function useRedis(options?: { password: string }) {
   beforeAll(async () => void (server = await startRedis(options)));
   beforeEach(async () => {
     const names: string[] = await server.client.keys('*');
-    const left = names.filter((name) => !name.includes('~locked:server:'));
+    const left = names.filter((name) => !/~locked:(record|server):/.test(name));
     if (left.length > 0) await server.client.del(left);
     await server.client.config('RESETSTAT');
   });

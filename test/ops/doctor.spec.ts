@@ -121,7 +121,7 @@ scenario('doctor says whom a quiet period waits for, and does not end it', ['sin
   const server = await world.start();
   const { a, routeA } = await world.pair(server, { ttl: '30s' });
   const { lock } = await hold(a, world.key);
-  const record = () => server.client.hgetall('lock:~locked:server:0');
+  const record = () => server.client.hgetall('lock:~locked:record:{lock:~locked:server:0}');
   const member = lock.id.split('.')[0];
   routeA.refuse();
   await server.client.save();

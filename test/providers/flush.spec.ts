@@ -21,7 +21,7 @@ scenario(
   },
 );
 
-const RECORD = 'lock:~locked:server:0';
+const RECORD = 'lock:~locked:record:{lock:~locked:server:0}';
 
 /** A flush reaches each shard in its own time, and this key's shard is not the record's. */
 function keyApart(provider): string {

@@ -1,5 +1,7 @@
 // Instances of release 0.1.0 are on no roster, so beside them a quiet period lasts as long as a lease.
-import { hold, now, PATIENT, scenario, sleep, SLACK, timed, World } from '../faults/harness';
+import { Connection } from '../../libs/lock/src/stores/redis/connection';
+import { LegacyWatch } from '../../libs/lock/src/stores/redis/legacy-watch';
+import { hold, now, PATIENT, scenario, sleep, SLACK, timed, until, World } from '../faults/harness';
 import { releasedBuild } from '../release/release';
 import { startInstance } from '../support/instance';
 import { startRoute } from '../support/servers';
@@ -55,6 +57,54 @@ for (const loss of ['restart', 'flush']) {
     expect((await released.event('told')).at).toBeLessThan(enteredAt);
   });
 }
+
+scenario(
+  'a released instance is waited for from its very first lock',
+  ['single', 'cluster'],
+  async (world) => {
+    const topology = await withoutFailover(world);
+    const route: any = world.own(await startRoute(topology));
+    const released = world.own(await startInstance());
+    await released.run((context, build) => void context.load(build), build);
+    const present = await world.service(topology, { ttl });
+    await world.granting(present);
+
+    await released.run(open, build, { ttl, ...route.lockOptions });
+    await released.run(take, world.key, 0);
+    route.refuse();
+    await restart(world, topology);
+
+    const enteredAt = await present.withLock(world.key, now, { wait: PATIENT });
+    expect((await released.event('told')).at).toBeLessThan(enteredAt);
+  },
+);
+
+scenario('only the release is taken for the release', ['single'], async (world) => {
+  const server = await world.start();
+  const joined = jest.fn();
+  const watch = new LegacyWatch('lock:~locked:server:', joined);
+  const connection = new Connection(
+    { port: server.port },
+    {
+      up: (client) => client.on('message', (channel, text) => watch.hear(channel, text)),
+    },
+  );
+  world.own({ stop: () => connection.close() });
+  await until(() => connection.client, 'a connection');
+  await watch.start(connection);
+
+  // Each of these writes the release's record.
+  const present = await world.service(server, { ttl });
+  await present.withLock(world.key, () => {}, { ttl: 2 * ttl, wait: PATIENT });
+  await world.command(server, 'FLUSHALL');
+  await world.granting(present);
+  await connection.call('ping');
+  expect(joined).not.toHaveBeenCalled();
+
+  await world.own(await startInstance()).run(open, build, { ttl, ...server.lockOptions });
+  await connection.call('ping');
+  expect(joined).toHaveBeenCalled();
+});
 
 scenario(
   'a holder whose lock a released instance took after a flush does not succeed',

@@ -39,7 +39,7 @@ scenario('the command line does not end a quiet period that is overdue', ['singl
   expect(await writes(world, server)).toEqual(before);
 
   // It tries the lock script on a spare key, so it writes, but not to the record.
-  const record = () => server.client.hgetall('lock:~locked:server:0');
+  const record = () => server.client.hgetall('lock:~locked:record:{lock:~locked:server:0}');
   const quiet = await record();
   expect(await commandLine('doctor', ...addressOf(server))).toMatchObject({ code: 0 });
   expect([quiet.quiet, await record()]).toEqual(['1', quiet]);

@@ -11,7 +11,7 @@ scenario('an instance that closes during its first greeting is not waited for', 
 
   await Promise.all([locks.start(), closed]);
 
-  const fields = await server.client.hkeys('lock:~locked:server:0');
+  const fields = await server.client.hkeys('lock:~locked:record:{lock:~locked:server:0}');
   expect(fields).toContain('id');
   expect(fields.filter((field) => field.startsWith('m:'))).toEqual([]);
 });

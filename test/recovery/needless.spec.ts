@@ -107,13 +107,13 @@ scenario('moving the slot of a record pauses no other shard', ['cluster'], async
   const cluster = await withoutFailover(world);
   const locks = await world.service(cluster);
   const [home] = await world.homes(cluster);
-  const [record] = await home.client.keys('lock:~locked:server:*');
+  const [record] = await home.client.keys('lock:~locked:record:*');
   const [keeper, target] = cluster.servers.filter((server) => server !== home);
-  const [targetRecord] = await target.client.keys('lock:~locked:server:*');
+  const [targetRecord] = await target.client.keys('lock:~locked:record:*');
   const history = await target.client.hget(targetRecord, 'id');
 
   await cluster.moveSlot(record, keeper);
-  await until(async () => (await home.client.keys('lock:~locked:server:*')).length === 1, 'a new record');
+  await until(async () => (await home.client.keys('lock:~locked:record:*')).length === 1, 'a new record');
   await world.granting(locks);
   await cluster.moveSlot(world.redisKey, target);
   await world.granting(locks);

@@ -64,3 +64,12 @@ scenario(
     expect(await holder.finish()).toBe('done');
   },
 );
+
+scenario('a shard can keep its records whatever braces the prefix has', ['cluster'], async (world) => {
+  const cluster = await world.shared();
+  const ran = ['{app}:', 'a{b:', 'a}b:', '{}:'].map(async (prefix) => {
+    const locks = await world.service(cluster, { prefix: world.key + prefix });
+    return locks.withLock('order', () => 'ran');
+  });
+  expect(await Promise.all(ran)).toEqual(['ran', 'ran', 'ran', 'ran']);
+});

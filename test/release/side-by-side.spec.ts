@@ -1,6 +1,5 @@
 // During a rolling deploy, the release and the present build share one Redis.
 import { outcome, PATIENT, scenario, SLACK, sleep, TTL, until, World } from '../faults/harness';
-import { newsSpread } from '../recovery/losses';
 import { startInstance } from '../support/instance';
 import { startRoute } from '../support/servers';
 import { releasedBuild } from './release';
@@ -219,8 +218,6 @@ for (const [first, second] of orders) {
     ]);
     const holder = await a.claim(options);
     await holder.entered();
-    // The release announces nothing, so it is heard of only at the next greeting.
-    if (first === 'released') await newsSpread();
     return { server, route, b, holder };
   };
 

@@ -43,7 +43,7 @@ describe('shutdown, and what is left behind', () => {
     const names = async () => {
       const all = await Promise.all(topology.servers.map(({ client }) => client.keys(`${key}*`)));
       // The index still names the fixed lease of an hour that was ended early.
-      return all.flat().filter((name) => !/~locked:(server:|seal:|index$)/.test(name));
+      return all.flat().filter((name) => !/~locked:(record:|server:|seal:|index$)/.test(name));
     };
     const locks = await instance({ prefix: key });
     await locks.withLock('one', async () => expect(await names()).toContain(`${key}one`));

@@ -375,7 +375,8 @@ describe('a remembered result', () => {
 });
 
 describe('the record of a server', () => {
-  const record = 'lock:~locked:server:0';
+  const legacyRecord = 'lock:~locked:server:0';
+  const record = `lock:~locked:record:{${legacyRecord}}`;
   const time = expect.any(Number);
 
   it('is written with the same fields', async () => {
@@ -396,13 +397,14 @@ describe('the record of a server', () => {
       },
       ...{ quiet: '0', floorUntil: number, overlapUntil: number, awaited: '', unsure: '0', witnessed: '0' },
       ...{ legacyUntil: '0', prunedAt: number, scanWanted: '0', scanAt: '0', cursor: '', recalled: '' },
-      ...{ 'm:ann': member, 'm:bob': member, state1: expect.stringMatching(/} $/) },
+      ...{ 'm:ann': member, 'm:bob': member },
     });
   });
 
   it('is also written in format 1', async () => {
     const { run_id: run, master_replid: replid } = await rig.server.info();
-    expect(JSON.parse(await redis.hget(record, 'state1'))).toEqual({
+    expect(await redis.hgetall(legacyRecord)).toEqual({ state1: expect.stringMatching(/} $/) });
+    expect(JSON.parse(await redis.hget(legacyRecord, 'state1'))).toEqual({
       history: { run, replid, since: 0, overlapUntil: 0, quietUntil: 1 },
       longest: 30_000,
       longestUntil: time,

@@ -76,7 +76,7 @@ export async function startRig(clients: string[]) {
       ...channels.map((channel) => server.client.publish(channel, '[["that is all"]]')),
     ]);
   const names = async (): Promise<string[]> =>
-    (await server.client.keys('lock:*')).filter((name) => !name.startsWith('lock:~locked:server:'));
+    (await server.client.keys('lock:*')).filter((name) => !/^lock:~locked:(record|server):/.test(name));
 
   return {
     server,

@@ -57,7 +57,7 @@ const SIGNS: Record<FailoverSign, string> = {
 
 export async function checkServer(server: Server, names: Names, allowEviction: boolean): Promise<Checkup> {
   const { connection, placement } = server;
-  const [record, spare] = [placement.localName(names.server)!, placement.localName(names.probe)!];
+  const [legacyRecord, spare] = [placement.localName(names.legacyRecord)!, placement.localName(names.probe)!];
   const findings: Finding[] = [];
   try {
     const obstacle = server.obstacle();
@@ -75,7 +75,7 @@ export async function checkServer(server: Server, names: Names, allowEviction: b
       };
     }
     const { sign, sharded } = await probe(connection, names, spare, placement.cluster !== undefined);
-    const fields = await tryGreeting(connection, record, sign);
+    const fields = await tryGreeting(connection, [names.record(legacyRecord), legacyRecord], sign);
     const [seconds] = (await connection.call('time')) as string[];
     findings.push(await permissions(connection, names, info), await wakeUps(connection, names, spare));
     findings.push({ check: 'failover', status: 'ok', text: SIGNS[sign] });
@@ -131,10 +131,10 @@ function eviction(info: Info = {}, allowed: boolean): Finding {
 /** Uses the commands that a greeting needs, and gives the record. The script expects no real history, so it only reads. */
 async function tryGreeting(
   connection: Connection,
-  record: string,
+  [record, legacyRecord]: string[],
   sign: FailoverSign,
 ): Promise<Record<string, string>> {
-  const args = [1, record, ...encodeGreeting({ expected: 'none' })];
+  const args = [2, record, legacyRecord, ...encodeGreeting({ expected: 'none' })];
   await connection.call('evalsha', [GREET.sha, ...args]).catch((error: Error) => {
     if (!error.message.includes('NOSCRIPT')) throw error;
     return connection.call('eval', [GREET.text, ...args]);

@@ -18,16 +18,20 @@ export interface Greeted {
   heardAllSince(time: number): Promise<boolean>;
 }
 
-export interface Visit extends Pick<Greeting, 'scans' | 'scannedTo' | 'slots'> {
+/** The names of the two keys that a greeting keeps. */
+interface Records {
   readonly record: string;
+  readonly legacyRecord: string;
+}
+
+export interface Visit extends Records, Pick<Greeting, 'scans' | 'scannedTo' | 'slots'> {
   readonly recognizer: Recognizer;
   /** The server may have changed, so nothing is sent on the strength of what was known. */
   readonly doubted: boolean;
 }
 
 /** What the last greeting found. */
-export interface ServerState extends Welcome {
-  readonly record: string;
+export interface ServerState extends Welcome, Records {
   readonly info: Info | undefined;
   /** The local time at which it was sent, and the longest lease that it announced. */
   readonly sentAt: number;
@@ -73,7 +77,7 @@ export class Greeter {
       const [fields, same, welcome] = await Promise.all([
         info,
         visit.recognizer.recognizes(known, info),
-        this.send(visit.record, greeting),
+        this.send(visit, greeting),
       ]);
       if (same && welcome) return this.accept(visit, greeting, welcome, { info: fields, sameServer: true });
     }
@@ -81,7 +85,7 @@ export class Greeter {
     for (;;) {
       const found = await this.look(visit);
       const greeting = await this.compose(visit, found);
-      const welcome = await this.send(visit.record, greeting);
+      const welcome = await this.send(visit, greeting);
       if (!welcome) continue;
       if (greeting.begin) this.mustBegin = false;
       return this.accept(visit, greeting, welcome, found);
@@ -90,17 +94,20 @@ export class Greeter {
 
   /** Tells the others not to wait for this instance after a loss of data. */
   async leave(scannedTo: string | undefined): Promise<void> {
-    const { record, history } = this.state!;
+    const state = this.state!;
     const [instance, channel] = [this.context.instance.id, this.server.rosterChannel];
-    await this.send(record, { instance, channel, expected: history.id, leaving: true, scannedTo });
+    await this.send(state, { instance, channel, expected: state.history.id, leaving: true, scannedTo });
   }
 
   private async look(visit: Visit): Promise<Findings> {
     const { connection } = this.server;
     const info = readInfo(connection);
-    const names = ['id', 'run', 'replid', 'canary', 'slots', 'recalled', legacyField(visit)];
-    const [fields, stored] = await Promise.all([info, connection.call('hmget', [visit.record, ...names])]);
-    const [id, run, replid, canary, slots, recalled, legacy] = stored as string[];
+    const [fields, stored, legacy] = await Promise.all([
+      info,
+      connection.call('hmget', [visit.record, 'id', 'run', 'replid', 'canary', 'slots', 'recalled']),
+      connection.call('hget', [visit.legacyRecord, legacyField(visit)]) as Promise<string | null>,
+    ]);
+    const [id, run, replid, canary, slots, recalled] = stored as string[];
     const onRecord = id ? { id, run, replid, canary, slots, recalled } : undefined;
     const theirs = legacy
       ? (JSON.parse(legacy) as { history: Signs & { quietUntil: number } }).history
@@ -135,7 +142,7 @@ export class Greeter {
     const flushed = sameServer && !last!.history.quiet && visit.recognizer.sign !== 'replica';
     const heardAll = flushed && !unaccounted && (await this.server.heardAllSince(last!.sentAt));
     // Release 0.1.0 does not notice a flush, and may not have waited for this instance after a restart.
-    const overtaken = (flushed && last!.legacy) || (!found.recordIsCurrent && legacyGrants !== undefined);
+    const overtaken = (flushed && roster.legacy) || (!found.recordIsCurrent && legacyGrants !== undefined);
     const recalled = greeting.begin ? undefined : onRecord?.recalled;
     const memory = roster.returning ? { ...roster.recall(heardAll, recalled), overtaken } : {};
     return { ...greeting, ...memory, version: 0, overlap: flushed ? 0 : overlap };
@@ -171,7 +178,7 @@ export class Greeter {
   }
 
   private accept(
-    { record }: Visit,
+    { record, legacyRecord }: Visit,
     { heard, longest }: Greeting,
     welcome: Welcome,
     { info, sameServer }: Pick<Findings, 'info' | 'sameServer'>,
@@ -182,6 +189,7 @@ export class Greeter {
     return (this.state = {
       ...welcome,
       record,
+      legacyRecord,
       info,
       sameServer,
       sentAt,
@@ -190,9 +198,12 @@ export class Greeter {
     });
   }
 
-  private async send(record: string, greeting: Partial<Greeting>): Promise<Welcome | undefined> {
+  private async send(
+    { record, legacyRecord }: Records,
+    greeting: Partial<Greeting>,
+  ): Promise<Welcome | undefined> {
     const { connection } = this.server;
-    const args = [1, record, ...encodeGreeting(greeting)];
+    const args = [2, record, legacyRecord, ...encodeGreeting(greeting)];
     this.askedAt = now();
     const reply = await connection.call('evalsha', [GREET.sha, ...args]).catch((error: Error) => {
       if (!error.message.includes('NOSCRIPT')) throw error;

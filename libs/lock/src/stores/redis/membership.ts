@@ -93,6 +93,10 @@ export class Membership implements Greeted {
           this.roster.hear(announcement);
           if (announcement.began && announcement.instance !== instance.id) this.greetNow();
         },
+        legacyJoined: () => {
+          if (!this.roster.legacy) this.greetNow();
+          this.roster.hearOfLegacy();
+        },
         believes: (after) => this.believesWakeUp(after),
       });
     }
@@ -147,7 +151,7 @@ export class Membership implements Greeted {
   /** Whether `error` says that the slot of `name` is leaving. Another name then takes its place. */
   hasMoved(name: string | undefined, error: Error): boolean {
     const { cluster } = this.placement;
-    if (!name || !cluster || !/^(MOVED|ASK) /.test(error.message)) return false;
+    if (!name || !cluster || !/^(MOVED|ASK|TRYAGAIN) /.test(error.message)) return false;
     cluster.moving(name);
     return true;
   }
@@ -197,19 +201,19 @@ export class Membership implements Greeted {
   private async greet(): Promise<void> {
     const { context, connection, placement, doubts } = this;
     const { names, settings } = context;
-    const [record, spare] = [placement.localName(names.server), placement.localName(names.probe)];
+    const [legacyRecord, spare] = [placement.localName(names.legacyRecord), placement.localName(names.probe)];
     const routed = placement.cluster !== undefined;
     try {
-      if (record && spare && settings.role !== 'observer') {
+      if (legacyRecord && spare && settings.role !== 'observer') {
         const { sign } = (this.abilities ??= await probe(connection, names, spare, routed));
         if (this.recognizer?.sign !== sign) this.recognizer = new Recognizer(connection, sign);
-        await this.join(record, this.recognizer);
+        await this.join(legacyRecord, this.recognizer);
       } else {
         await this.lookOnly();
         if (!routed && !this.known && (await sampleKeys(connection, names)).elsewhere) throw partOfCluster();
       }
     } catch (error) {
-      if (!this.hasMoved(this.abilities ? record : spare, error as Error)) throw error;
+      if (!this.hasMoved(this.abilities ? legacyRecord : spare, error as Error)) throw error;
       return this.greetNow();
     }
     // Writing a lease again takes its key's expiry off.
@@ -236,12 +240,13 @@ export class Membership implements Greeted {
     this.offset = (Number((time as string[])[0]) + 1) * 1000 - sentAt;
   }
 
-  private async join(record: string, recognizer: Recognizer): Promise<void> {
+  private async join(legacyRecord: string, recognizer: Recognizer): Promise<void> {
     const { context, placement } = this;
     const scan = this.scan.report(this.state !== undefined && !this.eviction.expires);
     const slots = placement.cluster?.slots();
     const before = this.state;
-    const greeted = this.greeter.greet({ record, recognizer, doubted: !this.known, slots, ...scan });
+    const records = { record: context.names.record(legacyRecord), legacyRecord };
+    const greeted = this.greeter.greet({ ...records, recognizer, doubted: !this.known, slots, ...scan });
     // What waited for a greeting can follow it on the connection.
     this.events.ready();
     const state = await greeted;

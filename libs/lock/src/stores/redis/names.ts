@@ -1,3 +1,4 @@
+import calculateSlot from 'cluster-key-slot';
 import { JOBS } from './scripts/jobs.js';
 import { RATES } from './scripts/rates.js';
 import { RESULTS } from './scripts/results.js';
@@ -7,10 +8,14 @@ const OWN = '~locked:';
 
 /** The names of keys and channels in Redis. `prefix` includes ioredis's `keyPrefix`. */
 export class Names {
+  /** Begins the name of each record of release 0.1.0. */
+  readonly legacyPrefix: string;
   private readonly own: string;
+  private readonly records = new Map<string, string>();
 
   constructor(readonly prefix: string) {
     this.own = prefix + OWN;
+    this.legacyPrefix = `${this.own}server:`;
   }
 
   /** A key that begins like one of ours is moved aside, so that any string can be locked. */
@@ -50,12 +55,22 @@ export class Names {
     return !this.keyOf(name) && !this.expiryAction(name);
   }
 
-  /** A server's record. On Cluster, `number` picks a name that falls on a given shard. */
-  readonly server = (number: number): string => `${this.own}server:${number}`;
+  /** What release 0.1.0 keeps on a server. On Cluster, `number` picks a name that falls on a given shard. */
+  readonly legacyRecord = (number: number): string => this.legacyPrefix + number;
 
-  /** A slot's seal. In binary, the first 16,384 numbers give a name in every slot. */
+  /** A server's record. It shares a slot with the release's, since one script writes both. */
+  record(legacyRecord: string): string {
+    const slot = calculateSlot(legacyRecord);
+    let name = this.records.get(legacyRecord) ?? `${this.own}record:{${legacyRecord}}`;
+    // A brace in the prefix can spoil the hash tag.
+    for (let number = 0; calculateSlot(name) !== slot; number++) name = `${this.own}record:${binary(number)}`;
+    this.records.set(legacyRecord, name);
+    return name;
+  }
+
+  /** A slot's seal. */
   seal(number: number): string {
-    return `${this.own}seal:${number.toString(2).padStart(14, '0')}`;
+    return `${this.own}seal:${binary(number)}`;
   }
 
   /** A name on which start-up tries the lock script. */
@@ -80,6 +95,11 @@ export class Names {
   oncePattern(text: string): string {
     return startingWith(this.once(text));
   }
+}
+
+/** Written like this, the first 16,384 numbers give a name in every slot. */
+function binary(number: number): string {
+  return number.toString(2).padStart(14, '0');
 }
 
 function startingWith(text: string): string {

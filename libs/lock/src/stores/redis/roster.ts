@@ -9,11 +9,13 @@ export class Roster {
   returning = false;
   /** Its connection died in silence, so others may have joined unheard. */
   unsure = false;
+  /** An instance of release 0.1.0, which is on no roster, may be using them too. */
+  legacy = false;
   private members: Members = {};
   /** The history and the version of which `members` is a copy. */
   private copied = { history: '', version: 0 };
   private longest = 0;
-  private legacy = false;
+  private legacyHeardAt = -Infinity;
   /** What has been announced since the roster was last read, and when. */
   private readonly announced = new Map<string, { longest: number; at: number }>();
 
@@ -52,12 +54,17 @@ export class Roster {
     this.announced.set(instance, { longest, at: now() });
   }
 
+  hearOfLegacy(): void {
+    this.legacy = true;
+    this.legacyHeardAt = now();
+  }
+
   /** An announcement may have overtaken the answer to a greeting that was sent before it. */
   update({ members, longest, legacy, history }: Welcome, sentAt: number): void {
     this.members = members ?? this.members;
     if (members) this.copied = { history: history.id, version: history.version };
     this.longest = longest;
-    this.legacy = legacy;
+    this.legacy = legacy || this.legacyHeardAt >= sentAt;
     this.returning = true;
     this.unsure &&= history.quiet;
     for (const [id, { at }] of this.announced) if (at < sentAt) this.announced.delete(id);

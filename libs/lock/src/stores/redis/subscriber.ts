@@ -4,6 +4,7 @@ import { SECOND_CONNECTION_AFTER } from '../../core/time-limits.js';
 import { Connection, type Endpoint } from './connection.js';
 import { isReplyError } from './ioredis.js';
 import type { Announcement } from './greeting.js';
+import { LegacyWatch } from './legacy-watch.js';
 import type { Context } from './operation.js';
 
 /** A grant, or just the id of a holder that has been revoked. */
@@ -12,6 +13,8 @@ type WakeUp = [id: string, token: string, after: number, name: string] | [id: st
 export interface SubscriberEvents {
   subscribed(): void;
   announced(announcement: Announcement): void;
+  /** An instance of release 0.1.0 seems to have joined. */
+  legacyJoined(): void;
   /** Whether a grant that followed that local time may be entered without asking again. */
   believes(after: number): boolean;
 }
@@ -23,6 +26,7 @@ export class Subscriber {
   /** It has subscribed or been refused at least once. */
   settled = false;
   private readonly connection: Connection;
+  private readonly legacyWatch: LegacyWatch;
 
   constructor(
     private readonly context: Context,
@@ -30,6 +34,7 @@ export class Subscriber {
     private readonly channels: { readonly own: string; readonly roster: string },
     private readonly events: SubscriberEvents,
   ) {
+    this.legacyWatch = new LegacyWatch(context.names.legacyPrefix, () => events.legacyJoined());
     this.connection = new Connection(endpoint, {
       up: (client) => void this.subscribe(client),
       down: () => this.setSince(Infinity),
@@ -67,6 +72,7 @@ export class Subscriber {
   private async subscribe(client: Redis): Promise<void> {
     client.on('message', (channel: string, text: string) => this.hear(channel, text));
     try {
+      await this.legacyWatch.start(this.connection);
       await Promise.all(
         Object.values(this.channels).map((name) => this.connection.call('subscribe', [name])),
       );
@@ -87,6 +93,7 @@ export class Subscriber {
   private hear(channel: string, text: string): void {
     try {
       if (channel === this.channels.own) return this.receive(text);
+      if (this.legacyWatch.hear(channel, text)) return;
       const [, instance, longest, began, history, version] = /^(\S+) (\d+) ([01]) (\S+) (\d+)$/.exec(text)!;
       this.events.announced({
         instance,

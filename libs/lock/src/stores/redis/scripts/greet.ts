@@ -2,7 +2,7 @@ import { script } from './script.js';
 
 /** Keeps a server's record: its history, who uses it, and when its quiet period may end. */
 export const GREET = script(`
--- KEYS[1]  the server's record
+-- KEYS     the server's record, and that of release 0.1.0
 -- ARGV     the names and values of a Greeting (see greeting.ts), with 'm:<id>' for each member that it remembers
 -- Gives the names and values of a Welcome, likewise, or nothing if the record's history is not the expected one.
 local QUIET_MIN, LEASE_MAX = 2000, 30000
@@ -16,7 +16,7 @@ local HISTORY = { id = 'text', run = 'text', replid = 'text', canary = 'text', s
   unsure = 'flag', witnessed = 'flag', legacyUntil = 'number', version = 'number', prunedAt = 'number', recalled = 'text',
   scanWanted = 'flag', scanAt = 'number', cursor = 'text' }
 
-local call, record, greeting = redis.call, KEYS[1], {}
+local call, record, legacyRecord, greeting = redis.call, KEYS[1], KEYS[2], {}
 for at = 1, #ARGV, 2 do greeting[ARGV[at]] = ARGV[at + 1] end
 local time = call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
@@ -171,10 +171,12 @@ end
 --
 
 local function readLegacy(field)
-  local text = call('HGET', record, field) or ' '
+  local text = call('HGET', legacyRecord, field) or ' '
   local function number(name) return tonumber(string.match(text, '"' .. name .. '":(%d+)') or 0) end
-  local rewritten = string.sub(text, -1) ~= ' '
-  if rewritten then history.legacyUntil = now + LEASE_MAX + PRUNE_MARGIN end
+  -- Redis reports each write here to every instance, so a release that was seen just now is left alone.
+  local legacyUntil = now + LEASE_MAX + PRUNE_MARGIN
+  local rewritten = string.sub(text, -1) ~= ' ' and history.legacyUntil < legacyUntil - REFRESH
+  if rewritten then history.legacyUntil = legacyUntil end
   return { text = text, rewritten = rewritten, longest = number('longest'), longestUntil = number('longestUntil'),
     overlapUntil = number('overlapUntil'), sweptAt = number('sweptAt') }
 end
@@ -183,11 +185,15 @@ local function writeLegacy(state)
   local sighted, quiet = greeting.legacyField == 'state1', history.quiet
   -- The release does not wait for those on the roster, so it is given the longest wait.
   local ends = quiet and math.max(welcome.quietUntil, history.overlapUntil + welcome.longest) or 1
-  call('HSET', record, greeting.legacyField, string.format(
+  local text = string.format(
     '{"history":{"run":"%s","replid":"%s","since":%.0f,"overlapUntil":%.0f,"quietUntil":%.0f},' ..
     '"longest":%.0f,"longestUntil":%.0f,"sweptAt":%.0f} ',
     sighted and history.run or history.canary, sighted and history.replid or '', quiet and history.since or 0,
-    quiet and state.overlapUntil or 0, ends, state.longest, state.longestUntil, state.sweptAt))
+    quiet and state.overlapUntil or 0, ends, state.longest, state.longestUntil, state.sweptAt)
+  if text == state.text then return end
+  call('HSET', legacyRecord, greeting.legacyField, text)
+  -- So that nobody takes this write for the release's. See legacy-watch.ts.
+  if history.legacyUntil == 0 then redis.pcall('PUBLISH', string.match(legacyRecord, '^.*:'), legacyRecord) end
 end
 
 -- Keeps the longest lease that any instance has reported within the last minute. Gives whether it changed.
@@ -229,7 +235,7 @@ history.slots = greeting.slots or ''
 local otherField = greeting.legacyField == 'state1' and 'canary1' or 'state1'
 local state, other = readLegacy(greeting.legacyField), readLegacy(otherField)
 if other.rewritten then
-  call('HSET', record, otherField, string.gsub(other.text, '"quietUntil":0', '"quietUntil":1') .. ' ')
+  call('HSET', legacyRecord, otherField, string.gsub(other.text, '"quietUntil":0', '"quietUntil":1') .. ' ')
 end
 local lengthened = reportLongest(state)
 welcome.longest = math.min(math.max(state.longest, other.longestUntil > now and other.longest or 0), LEASE_MAX)
