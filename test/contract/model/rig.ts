@@ -1,5 +1,6 @@
 // The stores themselves, on a clock that the test sets. Import this before anything from the library.
 import { Log } from '../../../libs/lock/src/core/log';
+import { Scheduler } from '../../../libs/lock/src/core/scheduler';
 import type { Instance } from '../../../libs/lock/src/core/store';
 import { RedisStore } from '../../../libs/lock/src/stores/redis/redis-store';
 import { Sweeper } from '../../../libs/lock/src/stores/redis/sweeper';
@@ -23,6 +24,7 @@ export const START = 1_700_000_000_000;
 export class Host implements Instance {
   readonly owner: string;
   readonly log = new Log(console);
+  readonly scheduler = new Scheduler();
   news: string[] = [];
   heard = () => {};
 

@@ -4,7 +4,7 @@ import { LockBusyError, LockLostError, LockUnavailableError } from './errors.js'
 import { Lease } from './lease.js';
 import { Entry } from './reentry.js';
 import { HANDOVER_MAX, isFresh, requestExpiry } from './time-limits.js';
-import { type Handover, type Waiter, WaitQueue } from './wait-queue.js';
+import { type Waiter, WaitQueue } from './wait-queue.js';
 
 /** Past this many waiting claims in an instance, new calls are refused rather than left to fill the heap. */
 export const WAITERS_MAX = 250_000;
@@ -59,9 +59,12 @@ export async function claimKey(
       if (answer.status !== 'unavailable') onQueued();
       if (!waiter.hasNews) await waiter.sleepUntil(lastTry ? now() + answer.retryIn : waitEnd);
 
-      const handover = answer.status === 'queued' && losses === table.losses && usableHandover(waiter);
-      if (handover) {
-        lease = new Lease(table, waiter, handover, handover.after, handover.span);
+      // A wake-up that brings the grant saves a request. A fixed lease asks anyway, since it needs its whole `ttl`.
+      const handover =
+        answer.status === 'queued' && losses === table.losses && !waiter.fixed && waiter.handover;
+      const span = Math.min(ttl, HANDOVER_MAX);
+      if (handover && isFresh(now() - handover.after, span)) {
+        lease = new Lease(table, waiter, handover, handover.after, span);
         return new Entry(lease);
       }
     }
@@ -96,12 +99,6 @@ export async function adoptKey(table: ClaimTable, waiter: Waiter): Promise<Entry
     dismiss(table, waiter, lease);
     if (!lease) table.withdraw(waiter);
   }
-}
-
-/** A wake-up that brings the grant saves a request. A fixed lease asks anyway, since it needs its whole `ttl`. */
-function usableHandover({ handover, fixed, ttl }: Waiter): (Handover & { span: number }) | undefined {
-  const span = Math.min(ttl, HANDOVER_MAX);
-  return handover && !fixed && isFresh(now() - handover.after, span) ? { ...handover, span } : undefined;
 }
 
 function admit(table: ClaimTable, waiter: Waiter): void {

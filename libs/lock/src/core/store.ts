@@ -1,6 +1,7 @@
 // The contract between the core and the places where locks are kept.
 import type { Log } from './log.js';
 import type { LockMeta, Note } from './note.js';
+import type { Scheduler } from './scheduler.js';
 import { RETRY_SOON } from './time-limits.js';
 
 /** A request for one place on one key. Every operation on it is idempotent by `id`. */
@@ -148,6 +149,7 @@ export interface Instance {
   /** `host:pid` */
   readonly owner: string;
   readonly log: Log;
+  readonly scheduler: Scheduler;
   /** How long a holder here could go on, at most, without a word from the store. */
   longestLease(): number;
   leases(): Iterable<Grant>;

@@ -1,5 +1,7 @@
-import { Alarm, now } from '../../core/clock.js';
-import { describe, type Log } from '../../core/log.js';
+import { now } from '../../core/clock.js';
+import { describe } from '../../core/log.js';
+import type { Task } from '../../core/scheduler.js';
+import type { Instance } from '../../core/store.js';
 import { DEFAULT_WAIT } from '../../core/time-limits.js';
 import { QUIET } from './server.js';
 import { SetupError } from './setup-error.js';
@@ -16,15 +18,16 @@ export function reasonFor(outage: unknown): string {
 }
 
 /** Watches whether a store can grant locks, and logs when that changes. A blip goes unsaid. */
-export class Monitor {
-  private readonly alarm = new Alarm(() => this.look());
+export class Monitor implements Task {
+  due = Infinity;
+  slot = -1;
   /** It has been in trouble for ever until it has once been well. */
   private troubledSince: number | undefined = -Infinity;
   private reported: Error | undefined;
 
   constructor(
     private readonly name: string,
-    private readonly log: Log,
+    private readonly instance: Instance,
     private readonly problem: () => Error | undefined,
   ) {}
 
@@ -35,12 +38,18 @@ export class Monitor {
     return lasting || problem instanceof SetupError ? problem : undefined;
   }
 
+  /** On the instance's scheduler, which then always has a timer running, and need not set one for each call. */
   lookSoon(): void {
-    this.alarm.in(LOOK_EVERY);
+    this.instance.scheduler.schedule(this, now() + LOOK_EVERY);
+  }
+
+  ring(): void {
+    this.look();
   }
 
   look(): void {
-    const { name, log } = this;
+    const { name } = this;
+    const { log } = this.instance;
     const problem = this.problem();
     const fault = problem instanceof SetupError;
     const isNews = !this.reported || (fault && !(this.reported instanceof SetupError));
@@ -56,6 +65,6 @@ export class Monitor {
   }
 
   stop(): void {
-    this.alarm.clear();
+    this.instance.scheduler.cancel(this);
   }
 }

@@ -50,7 +50,7 @@ export class RedisStore implements Store, Context {
     readonly settings: RedisSettings,
   ) {
     this.names = new Names(target.keyPrefix + settings.prefix);
-    this.monitor = new Monitor(settings.name, instance.log, () => this.problem());
+    this.monitor = new Monitor(settings.name, instance, () => this.problem());
   }
 
   async open(): Promise<void> {
