@@ -9,6 +9,26 @@ export interface Cancellation {
   watch(cancel: Cancel): () => void;
 }
 
+/** A cancellation that its owner sets off. */
+export class Canceller implements Cancellation {
+  private outcome: { reason: unknown } | undefined;
+  private readonly watchers = new Set<Cancel>();
+
+  cancel(reason: unknown): void {
+    this.outcome ??= { reason };
+    for (const cancel of this.watchers) cancel(reason);
+  }
+
+  throwIfCancelled(): void {
+    if (this.outcome) throw this.outcome.reason;
+  }
+
+  watch(cancel: Cancel): () => void {
+    this.watchers.add(cancel);
+    return () => this.watchers.delete(cancel);
+  }
+}
+
 const watchers = new WeakMap<AbortSignal, Set<Cancel>>();
 
 function relay(this: AbortSignal): void {

@@ -1,5 +1,6 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import { inspect } from 'node:util';
+import { type Cancellation, Canceller } from './cancellation.js';
 import { detached, now } from './clock.js';
 import { LockLostError, LockUnavailableError } from './errors.js';
 import { channels, type LockEvent } from './events.js';
@@ -25,6 +26,7 @@ export class HeldLock implements Lock, LossListener {
   #released = false;
   #loss: LockLostError | undefined;
   #controller: AbortController | undefined;
+  #canceller: Canceller | undefined;
 
   constructor(
     table: LeaseTable,
@@ -87,11 +89,20 @@ export class HeldLock implements Lock, LossListener {
     return this.#controller.signal;
   }
 
+  /** Ends a wait of our own if the lock is lost, at less cost than `signal`. */
+  get cancellation(): Cancellation {
+    this.#checkLeases();
+    this.#canceller ??= new Canceller();
+    if (this.#loss) this.#canceller.cancel(this.#loss);
+    return this.#canceller;
+  }
+
   get released(): boolean {
     return this.#released;
   }
 
   get loss(): LockLostError | undefined {
+    this.#checkLeases();
     return this.#loss;
   }
 
@@ -139,6 +150,7 @@ export class HeldLock implements Lock, LossListener {
     if (this.#loss) return;
     const error = (this.#loss = new LockLostError(lease.key, lease.loss));
     if (this.#controller) this.interrupt(error);
+    this.#canceller?.cancel(error);
     if (!lease.handedOn) {
       this.#logLoss(lease);
       this.publish('lost', { held: now() - this.#since, error });
@@ -175,7 +187,7 @@ export class HeldLock implements Lock, LossListener {
     }
   }
 
-  #checkLeases(time = now()): void {
+  #checkLeases(time?: number): void {
     if (!this.#released) for (const { lease } of this.#entries) lease.checkNotLost(time);
   }
 }

@@ -1,5 +1,5 @@
 import { idempotent, type IdempotentOptions, resolveTerms } from '../recipes/idempotent.js';
-import { digest, fingerprintOf } from '../recipes/kept-result.js';
+import { fingerprintOf } from '../recipes/kept-result.js';
 import { decorate, type Invocation, type Prepare, type Wrapper } from './decorate.js';
 import { compileKey, type KeySource } from './key-template.js';
 import type { AsyncMethodDecorator } from './locked.decorator.js';
@@ -49,7 +49,8 @@ export function Idempotent<Args extends unknown[] = []>(
       const input = withKeysUnquoted(invocation, keyHeaders);
       const parts = template.parts(input);
       // Joined, different values can read the same, as "a:b" and "c" do beside "a" and "b:c".
-      const record = parts.length > 1 ? `${template.fill(input)}#${digest(JSON.stringify(parts))}` : parts[0];
+      const lengths = parts.map(({ length }) => length).join('.');
+      const record = parts.length > 1 ? `${template.fill(input)}#${lengths}` : parts[0];
       const fingerprint = fingerprintOf(await repeated(invocation));
       const streamed = http && wholeRequest ? StreamedBody.of(http.raw.req) : undefined;
       const work = async (): Promise<unknown> => drained(proceed());

@@ -45,7 +45,7 @@ export function answerRoute(
     const rememberValue = async (value: unknown, lock: HeldLock): Promise<KeptResult> => {
       if (isAnyStream(value)) return A_STREAM;
       // After a loss, a timeout or a second try, no response may come of this value. A replay sends it afresh.
-      if (lock.signal.aborted || raw.headersSent || keys.includes(call.key, nextTry)) return { value };
+      if (lock.loss || raw.headersSent || keys.includes(call.key, nextTry)) return { value };
       const { statusCode } = raw;
       recorder.holdUntil(outcome.catch(() => undefined));
       answer(value);

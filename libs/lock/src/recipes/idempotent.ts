@@ -151,9 +151,10 @@ class Caller<T> {
   /** Queues for the lock, and runs the work under it unless a result turns up first. */
   async takeTurn(): Promise<void> {
     const lookout = new Lookout(LOOK_EVERY, () => this.read(false));
-    const settings = { ...this.call.terms.settings, wait: this.waitLeft(), signal: lookout.signal };
+    const settings = { ...this.call.terms.settings, wait: this.waitLeft(), signal: undefined };
+    const cancellation = either(this.cancellation, lookout.cancellation);
     try {
-      await this.lock(settings, this.cancellation, (lock) => (lookout.stop(), this.runUnlessDone(lock)));
+      await this.lock(settings, cancellation, (lock) => (lookout.stop(), this.runUnlessDone(lock)));
     } catch (error) {
       this.stored ??= lookout.found;
       // A call that only found the result has no need of the lock, whatever became of it.
@@ -166,9 +167,9 @@ class Caller<T> {
   private async runUnlessDone(lock: HeldLock): Promise<void> {
     const { call } = this;
     try {
-      this.stored = await this.read(true, fromSignal(lock.signal));
+      this.stored = await this.read(true, lock.cancellation);
       // After a stall the reply is old news, and another caller may have done the work since.
-      lock.signal.throwIfAborted();
+      if (lock.loss) throw lock.loss;
     } catch (error) {
       // The work has not run, so a loss here is no more than an outage.
       throw lock.loss ? new LockUnavailableError(lock.key, lock.loss.cause) : error;
@@ -188,7 +189,7 @@ class Caller<T> {
 
     // The caller is answered now. The lock, if it is not lost, keeps others out until the result is safe.
     const secured = this.secure(saved?.result ?? result, !saved).catch(() => undefined);
-    if (lock.signal.aborted) return;
+    if (lock.loss) return;
     const settings = { ...call.terms.settings, reentrant: true, signal: undefined };
     this.lock(settings, undefined, () => secured).catch(() => undefined);
   }
@@ -222,7 +223,7 @@ class Caller<T> {
     const { key, terms } = this.call;
     const question = (): ReturnType<ResultStore['save']> =>
       manager.results().save(key, result, terms.keep, stale);
-    return manager.ask(key, question, { wait, cancellation: lock && fromSignal(lock.signal) });
+    return manager.ask(key, question, { wait, cancellation: lock?.cancellation });
   }
 
   private lock(

@@ -1,11 +1,13 @@
+import { Canceller } from '../core/cancellation.js';
 import { Alarm } from '../core/clock.js';
+
+const FOUND = new Error('the wait is no longer needed');
 
 /** While a call waits for a lock, looks now and then for something that makes the wait needless. */
 export class Lookout<T> {
   found: T | undefined;
-  private readonly controller = new AbortController();
-  /** Fires when something has been found. */
-  readonly signal: AbortSignal = this.controller.signal;
+  /** Ends the wait when something has been found. */
+  readonly cancellation = new Canceller();
   private readonly alarm = new Alarm(() => void this.lookOnce());
   private stopped = false;
 
@@ -28,6 +30,6 @@ export class Lookout<T> {
     if (this.stopped) return;
     this.found = found;
     if (found === undefined) this.alarm.in(this.every);
-    else this.controller.abort();
+    else this.cancellation.cancel(FOUND);
   }
 }

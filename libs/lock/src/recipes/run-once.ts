@@ -1,4 +1,3 @@
-import { fromSignal } from '../core/cancellation.js';
 import { now, sleep } from '../core/clock.js';
 import { LockBusyError, LockDeadlockError, LockUnavailableError } from '../core/errors.js';
 import { channels, type SkipReason } from '../core/events.js';
@@ -121,7 +120,7 @@ class Contender<T> {
     // Once another call has taken the turn, waiting for its run is no use.
     const lookout = new Lookout(TURN_CHECK, () => bid.look(wait));
     const settings = { ...manager.defaults, wait, reentrant: false };
-    const cancellation = fromSignal(lookout.signal);
+    const { cancellation } = lookout;
     const request = { keys: [runLock(job.key)], settings, label: job.label, standing: true, cancellation };
     let gone: Gone | undefined;
     try {
