@@ -18,8 +18,8 @@ const PANELS = [
   ['express', 'rate'],
   ['fastify', 'rate'],
 ];
-const [WIDTH, HEIGHT, MARGIN, LABEL, BAR, ROW] = [460, 176, 20, 165, 215, 22];
-const REFERENCES = ['with-lock', 'interceptor', 'unlocked'];
+const [WIDTH, HEIGHT, MARGIN, LABEL, BAR, ROW] = [460, 198, 20, 165, 215, 22];
+const REFERENCES = ['with-lock', 'interceptor', 'unlocked', 'bare-queue'];
 
 const escape = (words) => words.replace(/[&<>]/g, (char) => `&#${char.charCodeAt(0)};`);
 const text = (x, y, words, more = '') => `<text x="${x}" y="${y}" ${more}>${escape(words)}</text>`;

@@ -66,6 +66,28 @@ export const contenders = {
       }
     };
   },
+
+  /** The least that a fair lock can do: a list, and a message to whoever is next. It has no lease, so it is no peer. */
+  async 'bare-queue'(redis) {
+    const lua = `redis.call('LPOP', KEYS[1])
+      local id = redis.call('LINDEX', KEYS[1], 0)
+      if id then redis.call('PUBLISH', string.match(id, '^%S+'), id) end`;
+    redis.defineCommand('leave', { numberOfKeys: 1, lua });
+    const [channel, subscriber, waiters] = [randomUUID(), redis.duplicate(), new Map()];
+    await subscriber.on('message', (_, id) => waiters.get(id)()).subscribe(channel);
+    let claims = 0;
+    return async (key, work) => {
+      const id = `${channel} ${claims++}`;
+      const turn = new Promise((resolve) => waiters.set(id, resolve));
+      if ((await redis.rpush(key, id)) > 1) await turn;
+      waiters.delete(id);
+      try {
+        await work();
+      } finally {
+        await redis.leave(key);
+      }
+    };
+  },
 };
 
 const labels = {
@@ -73,6 +95,7 @@ const labels = {
   redlock: '@sesamecare-oss/redlock',
   verrou: '@verrou/core',
   'set-nx': 'bare SET NX',
+  'bare-queue': 'bare queue, no lease',
   'nest-redlock': '@anchan828/nest-redlock',
   'node-idempotency': '@node-idempotency/nestjs',
   'with-lock': 'our withLock, no decorator',

@@ -6,7 +6,7 @@ import { requestFor } from './http-load.mjs';
 import { rateAgainst, starvedNobody } from './ratios.mjs';
 import { jain, overlaps, quantile, sum } from './stats.mjs';
 
-const everyone = Object.keys(contenders);
+const everyone = Object.keys(contenders).filter((name) => name !== 'bare-queue');
 const peers = everyone.filter((name) => name !== OURS);
 const libraries = peers.filter((name) => name !== 'set-nx');
 
@@ -92,10 +92,11 @@ const contended = (
   topology,
   worker: 'cycles',
   processes,
-  entries: everyone,
+  entries: [...everyone, 'bare-queue'],
   rounds,
   seconds,
-  warmUp: 3,
+  // The processes share the turns, so Node takes this long to compile the code of each.
+  warmUp: 10,
   async round({ workers, redis, seconds, warming }) {
     // The warm-up has no hold, or it would have too few turns to warm anything.
     const result = withCosts(await redis.watch(() => contend(workers, callers, warming ? 0 : hold, seconds)));
@@ -115,6 +116,7 @@ const contended = (
   ratios: (rows) => [
     ...rateAgainst(rows, peers, 'the best peer'),
     ...rateAgainst(rows, starvedNobody(rows, peers), 'the best peer that starved nobody'),
+    ...rateAgainst(rows, ['bare-queue']),
   ],
 });
 
@@ -147,7 +149,7 @@ const http = (name, platform) => ({
   entries: [OURS, 'nest-redlock', 'with-lock', 'interceptor', 'unlocked'],
   rounds: 5,
   seconds: 1,
-  warmUp: 3,
+  warmUp: 5,
   round: async ({ workers: [worker], redis, seconds }) =>
     withCosts(await redis.watch(() => overHttp(worker, seconds, 'get'))),
   columns: { rate: 'Requests/s', ...costColumns },
@@ -163,7 +165,7 @@ const idempotent = (platform, kind) => ({
   entries: [OURS, 'node-idempotency'],
   rounds: 5,
   seconds: 1,
-  warmUp: 3,
+  warmUp: 5,
   round: async ({ workers: [worker], redis, seconds }) =>
     withCosts(await redis.watch(() => overHttp(worker, seconds, kind))),
   // The peer's client is not ioredis, so its requests are not counted.

@@ -25,7 +25,7 @@ export async function measure(load, entries, redis, flags) {
     // With the delay, a warm-up would have too few calls for Node to compile anything.
     await redis.delayed?.(false);
     for (const team of teams)
-      await play(team, { seconds: Math.min(load.warmUp, 3 * seconds), warming: true });
+      await play(team, { seconds: Math.min(load.warmUp, 3 * (flags.seconds ?? Infinity)), warming: true });
     await redis.delayed?.(true);
 
     // The order turns with each round, so that nobody is always first or last.
