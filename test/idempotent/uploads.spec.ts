@@ -145,6 +145,16 @@ it("a form's digest does not depend on how it was cut into chunks, nor does that
   }
 });
 
+it('a boundary counts only at the start of a line', () => {
+  const digestOf = (boundary: string, content: string) => {
+    const digest = new BodyDigest(boundary);
+    digest.add(Buffer.from(`--${boundary}\r\n\r\n${content}\r\n--${boundary}--`));
+    return digest.value();
+  };
+  expect(digestOf('b', 'git --bare')).toBe(digestOf('z', 'git --bare'));
+  expect(digestOf('X', 'run --X')).not.toBe(digestOf('Y', 'run --Y'));
+});
+
 it('a file that middleware has sent elsewhere is refused, since nothing can compare it', async () => {
   const upload = new (FileInterceptor('file', { storage: elsewhere }))() as any;
   const post = await start('express', (app) => app.use(upload.multer.single('file')));

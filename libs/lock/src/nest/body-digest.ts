@@ -20,10 +20,13 @@ export class BodyDigest {
   private hash = createHash('sha256');
   private head = '';
   /** Held back, since a boundary may begin in it. */
-  private tail = '';
+  private tail: string;
   private ended = false;
 
-  constructor(private readonly boundary: string | undefined) {}
+  constructor(private readonly boundary: string | undefined) {
+    // A boundary follows a line end, except for the first.
+    this.tail = boundary ? '\r\n' : '';
+  }
 
   /** Whether all of it has come. A form's reader may stop before the stream has ended. */
   get whole(): boolean {
@@ -37,7 +40,7 @@ export class BodyDigest {
 
   add(bytes: Buffer): void {
     if (!this.boundary) return this.extendPart(bytes.toString('latin1'));
-    const delimiter = `--${this.boundary}`;
+    const delimiter = `\r\n--${this.boundary}`;
     const pieces = (this.tail + bytes.toString('latin1')).split(delimiter);
     const last = pieces.pop()!;
     for (const piece of pieces) this.endPart(piece);
