@@ -1,11 +1,12 @@
 // Instances of release 0.1.0 are on no roster, so beside them a quiet period lasts as long as a lease.
+import { randomBytes } from 'node:crypto';
 import { Connection } from '../../libs/lock/src/stores/redis/connection';
 import { LegacyWatch } from '../../libs/lock/src/stores/redis/legacy-watch';
 import { hold, now, PATIENT, scenario, sleep, SLACK, timed, until, World } from '../faults/harness';
 import { releasedBuild } from '../release/release';
 import { startInstance } from '../support/instance';
 import { startRoute } from '../support/servers';
-import { restart, withoutFailover } from './losses';
+import { newsSpread, restart, withoutFailover } from './losses';
 
 // Not in a hook, which concurrent tests do not wait for.
 const build = releasedBuild();
@@ -58,31 +59,78 @@ for (const loss of ['restart', 'flush']) {
   });
 }
 
+/** `meanwhile` comes after the present build has started, and before the release does. */
+function waitedForFromTheFirst(
+  when: string,
+  kinds,
+  meanwhile?: (world: World, topology) => Promise<unknown>,
+) {
+  scenario(
+    `a released instance that joins ${when} is waited for from its very first lock`,
+    kinds,
+    async (world) => {
+      const topology = await withoutFailover(world);
+      const route: any = world.own(await startRoute(topology));
+      const released = world.own(await startInstance());
+      await released.run((context, build) => void context.load(build), build);
+      const present = await world.service(topology, { ttl });
+      await world.granting(present);
+      await meanwhile?.(world, topology);
+      await world.granting(present);
+
+      await released.run(open, build, { ttl, ...route.lockOptions });
+      await released.run(take, world.key, PATIENT);
+      route.refuse();
+      await (await world.homes(topology))[0].restart();
+
+      const enteredAt = await present.withLock(world.key, now, { wait: PATIENT });
+      expect((await released.event('told')).at).toBeLessThan(enteredAt);
+    },
+  );
+}
+
+waitedForFromTheFirst('newer ones', ['single', 'cluster']);
+
+waitedForFromTheFirst('after Redis was slow to load its data', ['single'], async (_, server) => {
+  for (let key = 0; key < 400; key++) await server.client.set(`other:${key}`, randomBytes(2000));
+  await server.client.save();
+  const args = ['--key-load-delay', 4000, '--loading-process-events-interval-bytes', 1024];
+  await server.restart({ snapshot: true, args });
+});
+
+waitedForFromTheFirst("while a record's slot is half moved", ['cluster'], async (world, cluster) => {
+  const [{ client }] = await world.homes(cluster);
+  const target = cluster.servers.find((server) => server.client !== client);
+  const [name] = await client.keys('lock:~locked:server:*');
+  const slot = await client.cluster('KEYSLOT', name);
+  await target.client.cluster('SETSLOT', slot, 'IMPORTING', await client.cluster('MYID'));
+  await client.cluster('SETSLOT', slot, 'MIGRATING', await target.client.cluster('MYID'));
+  const keys = await client.cluster('GETKEYSINSLOT', slot, 100);
+  await client.call('MIGRATE', '127.0.0.1', target.port, '', 0, 5000, 'KEYS', ...keys);
+  await until(async () => (await client.keys('lock:~locked:record:*')).length === 1, 'a new record');
+  await newsSpread();
+});
+
 scenario(
-  'a released instance is waited for from its very first lock',
-  ['single', 'cluster'],
+  'deleting every key by name is not taken for the release, and costs no lock',
+  ['single'],
   async (world) => {
-    const topology = await withoutFailover(world);
-    const route: any = world.own(await startRoute(topology));
-    const released = world.own(await startInstance());
-    await released.run((context, build) => void context.load(build), build);
-    const present = await world.service(topology, { ttl });
+    const server = await world.start();
+    const present = await world.service(server, { ttl });
+    const holder = await hold(present, world.key);
+
+    await server.client.del(await server.client.keys('lock:*'));
     await world.granting(present);
 
-    await released.run(open, build, { ttl, ...route.lockOptions });
-    await released.run(take, world.key, 0);
-    route.refuse();
-    await restart(world, topology);
-
-    const enteredAt = await present.withLock(world.key, now, { wait: PATIENT });
-    expect((await released.event('told')).at).toBeLessThan(enteredAt);
+    expect(await present.tryAcquire(world.key)).toBeNull();
+    expect(await holder.finish()).toBe('done');
   },
 );
 
 scenario('only the release is taken for the release', ['single'], async (world) => {
   const server = await world.start();
   const joined = jest.fn();
-  const watch = new LegacyWatch('lock:~locked:server:', joined);
+  const watch = new LegacyWatch('lock:~locked:server:', (byUs) => byUs || joined());
   const connection = new Connection(
     { port: server.port },
     {

@@ -184,6 +184,7 @@ export class ClusterTopology implements Topology {
       cluster: {
         redirect: (pending, error) => this.redirect(pending, error),
         moving: (key) => this.slots.avoid(key),
+        hasMoving: () => this.slots.avoidsAnyOf(server),
         slots: () => this.slots.digest(server),
       },
     };

@@ -142,9 +142,9 @@ export class Greeter {
     const flushed = sameServer && !last!.history.quiet && visit.recognizer.sign !== 'replica';
     const heardAll = flushed && !unaccounted && (await this.server.heardAllSince(last!.sentAt));
     // Release 0.1.0 does not notice a flush, and may not have waited for this instance after a restart.
-    const overtaken = (flushed && roster.legacy) || (!found.recordIsCurrent && legacyGrants !== undefined);
+    const overtaken = (flushed && last!.legacy) || (!found.recordIsCurrent && legacyGrants !== undefined);
     const recalled = greeting.begin ? undefined : onRecord?.recalled;
-    const memory = roster.returning ? { ...roster.recall(heardAll, recalled), overtaken } : {};
+    const memory = roster.returning ? { ...roster.recall(heardAll, sameServer, recalled), overtaken } : {};
     return { ...greeting, ...memory, version: 0, overlap: flushed ? 0 : overlap };
   }
 

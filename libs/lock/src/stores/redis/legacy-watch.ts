@@ -3,6 +3,8 @@ import { isReplyError } from './ioredis.js';
 
 /** Where Redis sends the names of the tracked keys that have changed. */
 const CHANGED = '__redis__:invalidate';
+/** Refusals that are worth another try. */
+const PASSING = /^(LOADING|BUSY|MASTERDOWN) /;
 
 /**
  * Hears of an instance of release 0.1.0 before it can take a lock. That release announces nothing, but it starts by
@@ -14,7 +16,7 @@ export class LegacyWatch {
   /** `prefix` begins the name of every such record, and is also the channel of our announcements. */
   constructor(
     private readonly prefix: string,
-    private readonly joined: () => void,
+    private readonly changed: (byUs: boolean) => void,
   ) {}
 
   /** Call it before the connection's first SUBSCRIBE. Where Redis refuses, the next greeting finds the release. */
@@ -37,7 +39,7 @@ export class LegacyWatch {
       ]);
       await connection.call('subscribe', [this.prefix]);
     } catch (error) {
-      if (!isReplyError(error)) throw error;
+      if (!isReplyError(error) || PASSING.test((error as Error).message)) throw error;
     }
   }
 
@@ -47,7 +49,7 @@ export class LegacyWatch {
     if (channel !== CHANGED) return channel === this.prefix;
     // A flush is reported with no name.
     if (name === '') return true;
-    if (!this.writtenByUs.has(name)) this.joined();
+    this.changed(this.writtenByUs.has(name));
     this.writtenByUs.clear();
     return true;
   }

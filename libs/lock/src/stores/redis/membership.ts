@@ -93,9 +93,10 @@ export class Membership implements Greeted {
           this.roster.hear(announcement);
           if (announcement.began && announcement.instance !== instance.id) this.greetNow();
         },
-        legacyJoined: () => {
-          if (!this.roster.legacy) this.greetNow();
-          this.roster.hearOfLegacy();
+        legacyChanged: (byUs) => {
+          if (!byUs) this.roster.suspectLegacy();
+          // Also after our own write, since Redis reports two that come together as one.
+          if (!this.state?.legacy && !this.quiet) this.greetNow();
         },
         believes: (after) => this.believesWakeUp(after),
       });
@@ -251,6 +252,8 @@ export class Membership implements Greeted {
     this.events.ready();
     const state = await greeted;
     const { id, quiet, overtaken } = state.history;
+    // Release 0.1.0 writes no record while the slot of that record is on its way, so it would go unheard.
+    if (placement.cluster?.hasMoving()) this.roster.suspectLegacy();
     this.info = state.info;
     this.offset = state.now - state.sentAt;
     this.overlap = placement.witnesses ? OVERLAP : 0;

@@ -15,6 +15,8 @@ export interface Placement {
     redirect(pending: Pending, error: Error): void;
     /** The slot of this name is leaving. */
     moving(name: string): void;
+    /** Whether it still has such a slot. */
+    hasMoving(): boolean;
     /** A digest of the slots that it has. */
     slots(): string;
   };

@@ -9,13 +9,13 @@ export class Roster {
   returning = false;
   /** Its connection died in silence, so others may have joined unheard. */
   unsure = false;
-  /** An instance of release 0.1.0, which is on no roster, may be using them too. */
-  legacy = false;
   private members: Members = {};
   /** The history and the version of which `members` is a copy. */
   private copied = { history: '', version: 0 };
   private longest = 0;
-  private legacyHeardAt = -Infinity;
+  private legacy = false;
+  /** When release 0.1.0 seemed to join, until a later greeting has shown whether it did. */
+  private suspectedAt: number | undefined;
   /** What has been announced since the roster was last read, and when. */
   private readonly announced = new Map<string, { longest: number; at: number }>();
 
@@ -26,6 +26,7 @@ export class Roster {
     for (const roster of rosters) {
       all.returning ||= roster.returning;
       all.legacy ||= roster.legacy;
+      all.suspectedAt ??= roster.suspectedAt;
       all.longest = Math.max(all.longest, roster.longest);
       for (const [id, longest] of Object.entries(roster.everyone())) {
         all.members[id] = Math.max(all.members[id] ?? 0, longest);
@@ -54,9 +55,8 @@ export class Roster {
     this.announced.set(instance, { longest, at: now() });
   }
 
-  hearOfLegacy(): void {
-    this.legacy = true;
-    this.legacyHeardAt = now();
+  suspectLegacy(): void {
+    this.suspectedAt = now();
   }
 
   /** An announcement may have overtaken the answer to a greeting that was sent before it. */
@@ -64,20 +64,23 @@ export class Roster {
     this.members = members ?? this.members;
     if (members) this.copied = { history: history.id, version: history.version };
     this.longest = longest;
-    this.legacy = legacy || this.legacyHeardAt >= sentAt;
+    this.legacy = legacy;
+    if ((this.suspectedAt ?? 0) < sentAt) this.suspectedAt = undefined;
     this.returning = true;
     this.unsure &&= history.quiet;
     for (const [id, { at }] of this.announced) if (at < sentAt) this.announced.delete(id);
   }
 
   /** Most instances remember the same members, so they are left out if the record has their digest already. */
-  recall(heardAll: boolean, onRecord: string | undefined): Memory {
+  recall(heardAll: boolean, sameServer: boolean, onRecord: string | undefined): Memory {
     const heard = heardAll ? 'all' : this.unsure ? 'unsure' : 'most';
     const members = this.everyone();
     const recalled = createHash('sha256')
       .update(Object.entries(members).map(String).sort().join())
       .digest('base64url');
-    const memory: Memory = { heardLongest: this.longest, heardOfLegacy: this.legacy, heard };
+    // On a server that has kept running, what seemed a write was the record being deleted or moved.
+    const heardOfLegacy = this.legacy || (this.suspectedAt !== undefined && !sameServer);
+    const memory: Memory = { heardLongest: this.longest, heardOfLegacy, heard };
     return recalled === onRecord ? memory : { ...memory, members, recalled };
   }
 

@@ -44,6 +44,10 @@ export class SlotMap {
     this.derived.clear();
   }
 
+  avoidsAnyOf(server: Server): boolean {
+    return [...this.leaving].some((slot) => this.owners[slot] === server);
+  }
+
   /** The first name of a series that falls on `server`. Every instance finds the same one. */
   localName(server: Server, series: (number: number) => string): string | undefined {
     return this.derive(`${server.address} ${series(0)}`, () => {

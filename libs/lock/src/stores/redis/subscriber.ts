@@ -13,8 +13,8 @@ type WakeUp = [id: string, token: string, after: number, name: string] | [id: st
 export interface SubscriberEvents {
   subscribed(): void;
   announced(announcement: Announcement): void;
-  /** An instance of release 0.1.0 seems to have joined. */
-  legacyJoined(): void;
+  /** The record of release 0.1.0 has been written. `byUs`: a later release has said that it did that. */
+  legacyChanged(byUs: boolean): void;
   /** Whether a grant that followed that local time may be entered without asking again. */
   believes(after: number): boolean;
 }
@@ -34,7 +34,7 @@ export class Subscriber {
     private readonly channels: { readonly own: string; readonly roster: string },
     private readonly events: SubscriberEvents,
   ) {
-    this.legacyWatch = new LegacyWatch(context.names.legacyPrefix, () => events.legacyJoined());
+    this.legacyWatch = new LegacyWatch(context.names.legacyPrefix, (byUs) => events.legacyChanged(byUs));
     this.connection = new Connection(endpoint, {
       up: (client) => void this.subscribe(client),
       down: () => this.setSince(Infinity),
