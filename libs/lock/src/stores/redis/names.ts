@@ -60,10 +60,11 @@ export class Names {
 
   /** A server's record. It shares a slot with the release's, since one script writes both. */
   record(legacyRecord: string): string {
-    const slot = calculateSlot(legacyRecord);
-    let name = this.records.get(legacyRecord) ?? `${this.own}record:{${legacyRecord}}`;
-    // A brace in the prefix can spoil the hash tag.
-    for (let number = 0; calculateSlot(name) !== slot; number++) name = `${this.own}record:${binary(number)}`;
+    if (!/[{}]/.test(this.prefix)) return `${this.own}record:{${legacyRecord}}`;
+    // A second hash tag would not count, or would count in place of the first, depending on the server.
+    let name = this.records.get(legacyRecord);
+    for (let number = 0; !name || calculateSlot(name) !== calculateSlot(legacyRecord); number++)
+      name = `${this.own}record:${binary(number)}`;
     this.records.set(legacyRecord, name);
     return name;
   }
