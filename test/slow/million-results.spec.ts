@@ -27,11 +27,12 @@ it.concurrent.each(['noeviction', 'volatile-lru'])(
     try {
       const redis = await world.start({ config: { 'maxmemory-policy': policy } });
       const both = await Promise.all([world.instance(redis), world.instance(redis)]);
-      const before = await redis.client.keys('*');
+      const keys = async () => (await redis.client.keys('*')).sort();
+      const before = await keys();
       await Promise.all(both.map((instance, index) => instance.run(fill, `pay${index}`, EACH)));
       expect((await redis.info('commandstats')).cmdstat_set).toMatch(/^calls=1\d{6},/);
       await until(async () => (await redis.client.dbsize()) === before.length, 'every result to go', 300_000);
-      expect(await redis.client.keys('*')).toEqual(before);
+      expect(await keys()).toEqual(before);
     } finally {
       await world.end();
     }

@@ -37,4 +37,21 @@ describe('a quorum', () => {
     expect((await b.inspect(key)).holders[0].expiresIn).toBeLessThanOrEqual(60_000);
     await lock.release();
   });
+
+  onQuorum('what is left on a minority is no lease to release or force', async ({ a, b, key, topology }) => {
+    const name = `lock:${key}`;
+    const clients = topology.servers.map(({ client }) => client);
+    const { id } = await a.acquire(key, { ttl: '1m', renew: false });
+    const leases = await Promise.all(clients.map((client) => until(() => client.dumpBuffer(name))));
+    expect(await b.release(key, id)).toBe(true);
+    for (const [index, client] of clients.entries()) {
+      for (const end of [() => b.release(key, id), () => b.forceRelease(key)]) {
+        // Also lets every member catch up.
+        await b.inspect(key);
+        await Promise.all(clients.map((each) => each.del(name)));
+        await client.restore(name, 60_000, leases[index], 'REPLACE');
+        expect(await end()).toBe(false);
+      }
+    }
+  });
 });

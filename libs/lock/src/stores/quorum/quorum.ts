@@ -13,7 +13,15 @@ import type {
 import { answer, type Reply, type ClaimStatus, type Store } from '../../core/store.js';
 import { DEFAULT_WAIT, GRACE, RETRY_LATER } from '../../core/time-limits.js';
 import { Ballot, POLL_MAX } from './ballot.js';
-import { fromMajority, having, majorityOf, noMajority, STRAGGLER_WAIT, vote } from './vote.js';
+import {
+  foundByMajority,
+  fromMajority,
+  having,
+  majorityOf,
+  noMajority,
+  STRAGGLER_WAIT,
+  vote,
+} from './vote.js';
 
 export interface Member extends Store {
   /** While this is set, a call waits out the server's quiet period on top of its own `wait`. */
@@ -177,11 +185,11 @@ export class Quorum implements Store {
   }
 
   evict(key: string, id: string): Reply<Answer<boolean>> {
-    return fromMajority(this.members, (member) => member.evict(key, id), any, now() + DEFAULT_WAIT);
+    return foundByMajority(this.members, (member) => member.evict(key, id));
   }
 
   force(key: string): Reply<Answer<boolean>> {
-    return fromMajority(this.members, (member) => member.force(key), any, now() + DEFAULT_WAIT);
+    return foundByMajority(this.members, (member) => member.force(key));
   }
 
   async inspect(key: string): Reply<Answer<LockState>> {
@@ -256,8 +264,4 @@ function mostNamed(seen: LockHolder[]): Pick<LockHolder, 'owner' | 'label' | 'me
     seen.filter((other) => other.owner === owner && other.label === label).length;
   const [{ owner, label, meta }] = seen.toSorted((one, other) => votes(other) - votes(one));
   return { owner, label, meta };
-}
-
-function any(answers: Answer<boolean>[]): Answer<boolean> {
-  return answer(answers.some(({ value }) => value));
 }

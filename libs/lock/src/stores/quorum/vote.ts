@@ -1,5 +1,6 @@
 import { Alarm, now } from '../../core/clock.js';
-import { type Failure, failure, type Reply, type Store } from '../../core/store.js';
+import { type Answer, answer, type Failure, failure, type Reply, type Store } from '../../core/store.js';
+import { DEFAULT_WAIT, GRACE } from '../../core/time-limits.js';
 
 /** How long stragglers get once a majority has answered without agreeing. */
 export const STRAGGLER_WAIT = 50;
@@ -75,4 +76,23 @@ export function fromMajority<T extends Status>(
     return over ? noMajority(heard) : undefined;
   };
   return vote(members, ask, decide, end);
+}
+
+/** Whether a majority had what each was asked to end. What a minority has is only left over. */
+export function foundByMajority(
+  members: readonly Store[],
+  end: (member: Store) => Reply<Answer<boolean>>,
+): Reply<Answer<boolean>> {
+  const needed = majorityOf(members);
+  const decide: Decide<Answer<boolean>, Answer<boolean> | Failure> = (heard, over) => {
+    const answers = having(heard, 'ok');
+    const found = answers.filter(({ value }) => value).length;
+    if (found >= needed) return answer(true);
+    if (answers.length - found > members.length - needed) return answer(false);
+    if (!over) return undefined;
+    // Those that are silent may have had it too.
+    return answers.length >= needed ? answer(true) : noMajority(heard);
+  };
+  // Here a straggler decides the answer, so it gets as long as the caller can spare.
+  return vote(members, end, decide, now() + DEFAULT_WAIT, GRACE / 2);
 }
