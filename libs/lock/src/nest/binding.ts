@@ -29,7 +29,10 @@ export function bindOnDemand(binder: Binder): () => void {
 export function bind<T extends object>(instance: T, manager: Injected): T {
   if (manager !== MOCKED) {
     const rules = classRules(Object.getPrototypeOf(instance) as object | null);
-    for (const rule of rules) rule.prepare(manager, instance.constructor);
+    for (const rule of rules) {
+      rule.prepare(manager, instance.constructor);
+      rule.encloseDecorators();
+    }
   }
   return Object.defineProperty(instance, LOCK_MANAGER, {
     value: manager,

@@ -23,7 +23,7 @@ import {
   restoreRules,
   type Rule,
 } from './rules.js';
-import { hasStandIn, meetInterceptor, standIn } from './stand-in.js';
+import { encloseDecorators, hasStandIn, meetInterceptor, standIn } from './stand-in.js';
 import { recognizeCall } from './ticketless.js';
 
 type Decorator = (prototype: object, name: string | symbol, descriptor?: PropertyDescriptor) => void;
@@ -74,7 +74,7 @@ export function decorate(
   decorator: string,
   responses: Rule['responses'],
   prepare: Prepare,
-  more: Omit<Rule, 'responses' | 'meetInterceptor' | 'prepare'> = {},
+  more: Omit<Rule, 'responses' | 'meetInterceptor' | 'encloseDecorators' | 'prepare'> = {},
 ): Decorator {
   return (prototype, name, descriptor) => {
     if (typeof prototype === 'function' || typeof descriptor?.value !== 'function') {
@@ -85,7 +85,13 @@ export function decorate(
     const original = descriptor.value as Method;
     restoreRules(prototype, name, original);
     const method = { prototype, name, original, label: `${prototype.constructor.name}.${String(name)}` };
-    const rule = { ...more, responses, meetInterceptor, prepare: oncePerHost(method, prepare) };
+    const rule: WrappingRule = {
+      ...more,
+      responses,
+      meetInterceptor,
+      encloseDecorators: () => encloseDecorators(method, replacement, more.enclose),
+      prepare: oncePerHost(method, prepare),
+    };
     const replacement = standIn(original, replace(method, rule));
     descriptor.value = replacement;
     // A subclass's routes are decorated after Nest has looked for the interceptors that it must create.

@@ -1,13 +1,15 @@
 import { idempotent, type IdempotentOptions, resolveTerms } from '../recipes/idempotent.js';
 import { fingerprintOf } from '../recipes/kept-result.js';
 import { decorate, type Invocation, type Prepare, type Wrapper } from './decorate.js';
+import { Enclosure } from './enclosure.js';
 import { compileKey, type KeySource } from './key-template.js';
 import type { AsyncMethodDecorator } from './locked.decorator.js';
 import { answersItself, nextIndex, routeArguments } from './nest-metadata.js';
 import { ASTRAY, type KeyInput } from './placeholder.js';
 import { isQueueWorker, requeuing } from './queue-worker.js';
 import { contentOf, watchForm } from './request-content.js';
-import { answerRoute, valueOf } from './response-replay.js';
+import { valueOf } from './replayed-value.js';
+import { answerRoute } from './response-replay.js';
 import { drained } from './return-value.js';
 import type { DecoratedMethod } from './rules.js';
 import { StreamedBody } from './streamed-body.js';
@@ -41,6 +43,7 @@ export function Idempotent<Args extends unknown[] = []>(
 
     const wrapper: Wrapper = async (invocation) => {
       const { request, http, cancellation, proceed } = invocation;
+      const enclosure = Enclosure.around(prepare);
       if (invocation.astray)
         throw new TypeError(
           `nestjs-locked: @Idempotent on ${method.label} cannot tell who calls, since ${ASTRAY}`,
@@ -53,11 +56,13 @@ export function Idempotent<Args extends unknown[] = []>(
       const record = parts.length > 1 ? `${template.fill(input)}#${lengths}` : parts[0];
       const fingerprint = fingerprintOf(await repeated(invocation));
       const streamed = http && wholeRequest ? StreamedBody.of(http.raw.req) : undefined;
-      const work = async (): Promise<unknown> => drained(proceed());
+      const work = async (): Promise<unknown> => Enclosure.leave(() => drained(proceed()));
       const call = { terms, key: record, fingerprint, streamed, cancellation, work };
-      if (!http) return valueOf(await idempotent(manager, call));
+      if (!http)
+        return enclosure ? enclosure.answer(manager, call) : valueOf(await idempotent(manager, call));
       return answerRoute(manager, call, http, {
         ownResponse,
+        enclosed: enclosure !== undefined,
         passedError: watchNext(invocation.args, nextAt),
       });
     };
@@ -66,6 +71,7 @@ export function Idempotent<Args extends unknown[] = []>(
   return decorate('Idempotent', RESPONSES, prepare, {
     headers,
     needsRequest: true,
+    enclose: (outerCode) => Enclosure.run(prepare, outerCode),
     watchRequest: options?.fingerprint == null ? watchForm : undefined,
   });
 }

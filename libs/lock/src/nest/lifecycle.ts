@@ -16,6 +16,7 @@ import {
   noteContext,
   restoreHandlers,
 } from './direct-route.js';
+import { encloseInterceptors } from './enclosing.js';
 import { LockService } from './lock.service.js';
 import { limitSubclassRoutes } from './rate-limited.decorator.js';
 import { classRules } from './rules.js';
@@ -62,6 +63,8 @@ export class LockLifecycle implements OnModuleInit, BeforeApplicationShutdown, O
         documentResponses(Reflect.get(prototype, name) as object);
     }
     for (const { prototype } of all) decoratedChain(prototype).forEach(meetInterceptors);
+    for (const rule of all.flatMap(({ prototype }) => classRules(prototype))) rule.encloseDecorators();
+    encloseInterceptors(all, config);
   }
 
   /** Checks the decorators, and serves `useFactory` and `useValue`, which get no injection. */

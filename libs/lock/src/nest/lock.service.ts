@@ -15,7 +15,7 @@ import { rateLimit, type RateLimitOptions, resetRateLimit } from '../recipes/rat
 import { periodicTurn, runOnce, type RunOnceOptions, type RunOnceResult } from '../recipes/run-once.js';
 import { bind } from './binding.js';
 import { createManager, type LockModuleOptions } from './module-options.js';
-import { valueOf } from './response-replay.js';
+import { valueOf } from './replayed-value.js';
 import { drained } from './return-value.js';
 
 /** One key, or several that are taken all or none. */

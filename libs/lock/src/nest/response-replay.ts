@@ -4,12 +4,19 @@ import type { HeldLock } from '../core/held-lock.js';
 import type { LockManager } from '../core/lock-manager.js';
 import { DEFAULT_WAIT } from '../core/time-limits.js';
 import { idempotent, type IdempotentCall, type Replay } from '../recipes/idempotent.js';
-import { A_STREAM, isAnyStream, type KeptResult, type SentResponse } from '../recipes/kept-result.js';
+import {
+  A_STREAM,
+  FAILED_LATER,
+  isAnyStream,
+  type KeptResult,
+  LOSS_PASSED_UP,
+  type SentResponse,
+} from '../recipes/kept-result.js';
 import type { HttpCall } from './http-call.js';
+import { valueOf } from './replayed-value.js';
 import { BODY_HEADERS, headersIn, type Recording, ResponseRecorder } from './response-recorder.js';
 
 const NOT_SENT = { unkept: 'the response of the first run was not sent in full' };
-const FAILED_LATER = { unkept: 'the first request failed after its handler had returned' };
 
 /** The keys of the idempotent calls that each request has made. One comes twice if an interceptor tries again. */
 const tries = new WeakMap<object, string[]>();
@@ -19,6 +26,8 @@ interface Handler {
   readonly ownResponse: boolean;
   /** The error that it has passed to `next`, if any. */
   passedError(): unknown;
+  /** It has other people's decorators or interceptors around it. */
+  readonly enclosed: boolean;
 }
 
 /** Gives what the handler's wrapper returns to Nest. */
@@ -26,7 +35,7 @@ export function answerRoute(
   manager: LockManager,
   call: IdempotentCall<unknown>,
   http: HttpCall,
-  { ownResponse, passedError }: Handler,
+  { ownResponse, passedError, enclosed }: Handler,
 ): Promise<unknown> {
   const { raw } = http;
   const keys = tries.get(raw) ?? [];
@@ -44,8 +53,9 @@ export function answerRoute(
     /** Nest gets the value while the lock is still held, so that what it makes of it can be remembered. */
     const rememberValue = async (value: unknown, lock: HeldLock): Promise<KeptResult> => {
       if (isAnyStream(value)) return A_STREAM;
-      // After a loss, a timeout or a second try, no response may come of this value. A replay sends it afresh.
-      if (lock.loss || raw.headersSent || keys.includes(call.key, nextTry)) return { value };
+      // After a timeout, a second try or a loss, no response comes of this value. A replay sends it afresh.
+      if (raw.headersSent || keys.includes(call.key, nextTry)) return { value };
+      if (lock.loss) return enclosed ? LOSS_PASSED_UP : { value };
       const { statusCode } = raw;
       recorder.holdUntil(outcome.catch(() => undefined));
       answer(value);
@@ -113,19 +123,4 @@ function substituteResponse({ raw }: HttpCall, sent: SentResponse): void {
       return raw.end(sent.body, args.find((each) => typeof each === 'function') as () => void);
     },
   });
-}
-
-/** A response has no value any more. Its body is the nearest thing, and is what interceptors see of a replay. */
-export function valueOf(outcome: { first: unknown } | { replay: Replay }): unknown {
-  if ('first' in outcome) return outcome.first;
-  if ('value' in outcome.replay) return outcome.replay.value;
-  const { status, headers, body } = outcome.replay.response;
-  // As @Redirect() expects it.
-  if (status >= 300 && status < 400 && headers.location) return { url: headers.location, statusCode: status };
-  if (body.length === 0) return undefined;
-  try {
-    return /json/.test(headers['content-type'] ?? '') ? JSON.parse(body.toString()) : body.toString();
-  } catch {
-    return undefined;
-  }
 }

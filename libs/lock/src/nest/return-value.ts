@@ -30,7 +30,11 @@ export function deliver(returns: Returns, start: (subscription?: Cancellation) =
     return new Observable((subscriber) => flat(start(fromSubscription(subscriber))).subscribe(subscriber));
   }
   // Whether it is a stream shows only once the method has run, so the result serves as both.
-  return Object.assign(start(), STREAM_METHODS);
+  return alsoStream(start());
+}
+
+export function alsoStream(result: Promise<unknown>): Promise<unknown> {
+  return Object.assign(result, STREAM_METHODS);
 }
 
 function flat(result: Promise<unknown>): Observable<unknown> {

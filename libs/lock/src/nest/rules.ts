@@ -34,6 +34,10 @@ export interface Rule {
   readonly watchRequest?: (request: IncomingMessage) => void;
   /** A call from the application's own code goes straight to the method. */
   readonly onlyRequests?: boolean;
+  /** Runs other people's code that is around the method, for a rule that must know how it ends. */
+  readonly enclose?: (outerCode: () => unknown) => unknown;
+  /** Has `enclose` run the decorators above this rule. Call it once all have been applied. */
+  encloseDecorators(): void;
   /** See stand-in.ts. The module calls it here, since it may come from another build of this package than the rule. */
   meetInterceptor(prototype: object, name: string): void;
   /** Checks it against the method, the instance's class and the store. Throws what is wrong. */

@@ -2,13 +2,15 @@
 import { isReceiver, passOn, receiver } from './delivery.js';
 import { isLockInterceptor } from './lock.interceptor.js';
 import { interceptorsOf, isOnlyHttpRoute, setInterceptors, transportOf } from './nest-metadata.js';
-import { type Method, needsRequest } from './rules.js';
+import { type DecoratedMethod, type Method, needsRequest, type Rule } from './rules.js';
 
 const replaced = new WeakSet<Method>();
+const originals = new WeakMap<Method, Method>();
 
 /** Gives `replacement` the name, length and metadata of `original`. */
 export function standIn(original: Method, replacement: Method): Method {
   replaced.add(original);
+  originals.set(replacement, original);
   // Tracing decorators ask whether a method is an `AsyncFunction`.
   Object.setPrototypeOf(replacement, Object.getPrototypeOf(original) as object);
   for (const key of Reflect.getMetadataKeys(original)) {
@@ -25,7 +27,30 @@ export function hasStandIn(method: Method): boolean {
   return replaced.has(method);
 }
 
-export function install(prototype: object, name: string, top: Method): void {
+/** Whether only our own functions are between `top` and `method`. */
+function leadsTo(top: Method | undefined, method: Method): boolean {
+  return top !== undefined && (top === method || leadsTo(originals.get(top), method));
+}
+
+const enclosed = new WeakSet<Method>();
+
+/** If someone else's decorator is above `method`, has `enclose` run it. */
+export function encloseDecorators(
+  { prototype, name }: DecoratedMethod,
+  method: Method,
+  enclose: Rule['enclose'],
+): void {
+  const top = Reflect.get(prototype, name) as Method;
+  if (!enclose || enclosed.has(method) || leadsTo(top, method)) return;
+  enclosed.add(method);
+  install(
+    prototype,
+    name,
+    receiver((call) => enclose(() => passOn(top, call))),
+  );
+}
+
+export function install(prototype: object, name: string | symbol, top: Method): void {
   const value = standIn(Reflect.get(prototype, name) as Method, top);
   Object.defineProperty(prototype, name, { value, writable: true, configurable: true });
 }

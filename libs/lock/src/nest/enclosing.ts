@@ -1,0 +1,41 @@
+// At start-up, opens an enclosure (see enclosure.ts) outside whatever other people have put around a method.
+import type { NestInterceptor } from '@nestjs/common';
+import { type ApplicationConfig, MetadataScanner } from '@nestjs/core';
+import { catchError, type Observable, throwError } from 'rxjs';
+import { isLockInterceptor } from './lock.interceptor.js';
+import { interceptorsOf, setInterceptors } from './nest-metadata.js';
+import { classRules, methodRules } from './rules.js';
+import { forTransport } from './transport-error.js';
+
+const enclosing: NestInterceptor = {
+  intercept(context, next) {
+    const enclose = methodRules(context.getHandler()).find((rule) => rule.enclose)?.enclose;
+    if (!enclose) return next.handle();
+    const result = enclose(() => next.handle()) as Observable<unknown>;
+    return result.pipe(catchError((error) => throwError(() => forTransport(error, context))));
+  },
+};
+
+/** Puts our interceptor before each list of other people's. Call it before Nest reads them. */
+export function encloseInterceptors(types: { prototype: object }[], config: ApplicationConfig): void {
+  const concerned = types.filter(({ prototype }) => classRules(prototype).some((rule) => rule.enclose));
+  for (const type of concerned) {
+    const methods = new MetadataScanner()
+      .getAllMethodNames(type.prototype)
+      .map((name) => Reflect.get(type.prototype, name) as object)
+      .filter((method) => methodRules(method).some((rule) => rule.enclose));
+    for (const target of [type, ...methods]) {
+      const others = interceptorsOf(target);
+      if (others[0] !== enclosing && !others.every(isLockInterceptor))
+        setInterceptors(target, [enclosing, ...others]);
+    }
+  }
+  if (concerned.length === 0) return;
+  // The global ones are added later. Where none is, Nest passes over this one, which would slow every route.
+  config.addGlobalInterceptor({
+    get intercept() {
+      const others = config.getGlobalInterceptors().length - 1 + config.getGlobalRequestInterceptors().length;
+      return others > 0 ? enclosing.intercept : undefined;
+    },
+  } as NestInterceptor);
+}
