@@ -49,11 +49,7 @@ export function Idempotent<Args extends unknown[] = []>(
           `nestjs-locked: @Idempotent on ${method.label} cannot tell who calls, since ${ASTRAY}`,
         );
       if (request?.user && !perUser && !terms.shared) throw notPerUser(method);
-      const input = withKeysUnquoted(invocation, keyHeaders);
-      const parts = template.parts(input);
-      // Joined, different values can read the same, as "a:b" and "c" do beside "a" and "b:c".
-      const lengths = parts.map(({ length }) => length).join('.');
-      const record = parts.length > 1 ? `${template.fill(input)}#${lengths}` : parts[0];
+      const record = template.fillDistinct(withKeysUnquoted(invocation, keyHeaders));
       const fingerprint = fingerprintOf(await repeated(invocation));
       const streamed = http && wholeRequest ? StreamedBody.of(http.raw.req) : undefined;
       const work = async (): Promise<unknown> => Enclosure.leave(() => drained(proceed()));

@@ -18,9 +18,9 @@ export type KeySource<Args extends unknown[], Key = string | readonly string[]> 
 export interface KeyTemplate {
   /** What its placeholders read. For a function, what the parameters that it declares would give it. */
   readonly kinds: ReadonlySet<PlaceholderKind>;
-  /** The fixed text and the values, in order. Joined, they are the key. A function gives one part. */
-  parts(input: KeyInput): string[];
   fill(input: KeyInput): string;
+  /** The key, with a suffix by which different values differ even where they read the same once joined. */
+  fillDistinct(input: KeyInput): string;
 }
 
 const PIECES = /(\{\{|\}\}|\{[^{}]*\}|[{}])/;
@@ -48,7 +48,7 @@ export function compileKey(source: unknown, method: DecoratedMethod): KeyTemplat
   if (typeof source === 'function') {
     const fill = ({ args }: KeyInput): string => oneKey(checked(source(...args)));
     const kinds = routed.filter(({ index }) => index < source.length).map((argument) => kindOf(argument));
-    return { kinds: new Set(kinds), parts: (input) => [fill(input)], fill };
+    return { kinds: new Set(kinds), fill, fillDistinct: fill };
   }
   const pieces = oneKey(source)
     .split(PIECES)
@@ -61,7 +61,10 @@ export function compileKey(source: unknown, method: DecoratedMethod): KeyTemplat
   const kinds = new Set(pieces.flatMap((piece) => (typeof piece === 'string' ? [] : piece.kind)));
   const parts = (input: KeyInput): string[] =>
     pieces.map((piece) => (typeof piece === 'string' ? piece : piece.fill(input)));
-  return { kinds, parts, fill: (input) => oneKey(checked(parts(input).join(''))) };
+  const join = (all: string[]): string => oneKey(checked(all.join('')));
+  const withLengths = (all: string[]): string =>
+    all.length > 1 ? `${join(all)}#${all.map(({ length }) => length).join('.')}` : join(all);
+  return { kinds, fill: (input) => join(parts(input)), fillDistinct: (input) => withLengths(parts(input)) };
 }
 
 /** On a handler, a key that is too long is the client's doing. */

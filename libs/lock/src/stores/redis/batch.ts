@@ -1,5 +1,6 @@
+import calculateSlot from 'cluster-key-slot';
 import type { Argument } from './ioredis.js';
-import type { Operation } from './operation.js';
+import type { Operation, Pending } from './operation.js';
 
 /** A hash in which the script must find the id of a history: the server's record, or a slot's seal. */
 export interface Check {
@@ -15,6 +16,20 @@ export interface Header {
   readonly replid: string;
   readonly check?: Check;
   readonly sender: string;
+}
+
+/** One call has one script, and on a sharded server one slot. */
+export function split(all: Pending[], sharded: boolean): Iterable<Pending[]> {
+  const scripts = [...new Set(all.map(({ operation }) => operation.script))];
+  if (!sharded && scripts.length === 1 && !all.some(({ alone }) => alone)) return [all];
+  const batches = new Map<Pending | number, Pending[]>();
+  for (const pending of all) {
+    const { key, script } = pending.operation;
+    const slot = sharded ? calculateSlot(key) : 0;
+    const group = pending.alone ? pending : slot * scripts.length + scripts.indexOf(script);
+    if (!batches.get(group)?.push(pending)) batches.set(group, [pending]);
+  }
+  return batches.values();
 }
 
 /** The arguments of EVAL or EVALSHA, after the script. */

@@ -2,20 +2,13 @@ import calculateSlot from 'cluster-key-slot';
 import { Alarm, now } from '../../core/clock.js';
 import { type Failure, failure } from '../../core/store.js';
 import { CATCH_UP, DEFAULT_WAIT, RETRY_LATER, UNREADY_WAIT } from '../../core/time-limits.js';
-import { type Check, encodeBatch, type Header } from './batch.js';
-import type { Connection } from './connection.js';
+import { type Check, encodeBatch, split } from './batch.js';
+import type { BatchServer, Verdict } from './batch-server.js';
 import { inOneWrite, isReplyError } from './ioredis.js';
 import { tidy } from './lock-operations.js';
-import {
-  type Context,
-  type Operation,
-  type Outcome,
-  type Pending,
-  REFUSALS_MAX,
-  type ServerStatus,
-} from './operation.js';
+import { type Context, type Outcome, type Pending, REFUSALS_MAX } from './operation.js';
 import { BatchState, Code, type Script } from './scripts/script.js';
-import { otherHashing, type Seal, type Seals } from './seals.js';
+import { otherHashing, type Seal } from './seals.js';
 
 /** Keeps one script call short, and lets Redis work on one batch while Node builds the next. */
 const BATCH_MAX = 64;
@@ -23,39 +16,6 @@ const BATCH_MAX = 64;
 const IN_FLIGHT_MAX = 1024;
 
 const NOT_WANTED = failure(new Error('the call has ended'), false);
-
-/** `true`: the reply may be believed. `false`: the server's history has changed. */
-export type Verdict = boolean | Error;
-
-/** What a batcher needs of its server. */
-export interface BatchServer extends ServerStatus {
-  readonly connection: Connection;
-  readonly seals: Seals;
-  /** The keys of one call must share a slot. */
-  readonly sharded: boolean;
-  /** Whether its keys may have an expiry in Redis. */
-  readonly expires: boolean;
-  /** Why this operation may not be sent, whatever else works. */
-  refusal(operation: Operation): Failure | undefined;
-  /** Which operations may be sent now. */
-  accepts(): 'all' | 'upkeep' | 'none';
-  /** Why operations are held up, if not just by their number. */
-  obstacle(): Error | undefined;
-  /** The seal that the script must find for this operation, where there are seals. */
-  sealOf(operation: Operation): Seal | undefined;
-  header(sentAt: number, expiresAt: number, seal: Seal | undefined): Header;
-  namedScript(plain: Script): Script | undefined;
-  /** Sends whatever has to follow a batch before its reply counts. Gives nothing if it counts as it is. */
-  confirm(sentAt: number): Promise<Verdict> | undefined;
-  /** Takes the head of a batch's reply. */
-  answered(sentAt: number, time: number, state: number): void;
-  /** Takes wake-ups that came with a reply. */
-  receive(news: string): void;
-  doubt(lostScript?: Script): void;
-  startOver(cause: Error): void;
-  /** The key belongs to another server. */
-  redirect(pending: Pending, error: Error): void;
-}
 
 /** Gathers the operations of one turn of the event loop into script calls to one server. */
 export class Batcher {
@@ -142,27 +102,12 @@ export class Batcher {
     const sentAt = now();
     let verdict: Promise<Verdict> | undefined;
     inOneWrite(server.connection.client!, () => {
-      for (const batch of this.split(all)) {
+      for (const batch of split(all, server.sharded)) {
         if (isPlain(batch)) this.sendPlain(batch[0]);
         else this.send(batch, sentAt, () => verdict);
       }
       verdict = server.confirm(sentAt);
     });
-  }
-
-  /** One call has one script, and on a sharded server one slot. */
-  private split(all: Pending[]): Iterable<Pending[]> {
-    const { sharded } = this.server;
-    const scripts = [...new Set(all.map(({ operation }) => operation.script))];
-    if (!sharded && scripts.length === 1 && !all.some(({ alone }) => alone)) return [all];
-    const batches = new Map<Pending | number, Pending[]>();
-    for (const pending of all) {
-      const { key, script } = pending.operation;
-      const slot = sharded ? calculateSlot(key) : 0;
-      const group = pending.alone ? pending : slot * scripts.length + scripts.indexOf(script);
-      if (!batches.get(group)?.push(pending)) batches.set(group, [pending]);
-    }
-    return batches.values();
   }
 
   private send(batch: Pending[], sentAt: number, verdictOf: () => Promise<Verdict> | undefined): void {

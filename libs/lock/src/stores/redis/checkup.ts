@@ -4,10 +4,10 @@ import { describe } from '../../core/log.js';
 import { DEFAULT_WAIT } from '../../core/time-limits.js';
 import { Connection } from './connection.js';
 import { evictionRisk } from './eviction.js';
-import { encodeGreeting } from './greeting.js';
+import { sendGreeting } from './greeting.js';
 import { isReplyError } from './ioredis.js';
 import { scanPage } from './leftover-scan.js';
-import type { Names } from './names.js';
+import type { Names, Records } from './names.js';
 import { type FailoverSign, type Info, probe, readInfo } from './probe.js';
 import { newName } from './recognizer.js';
 import { GREET } from './scripts/greet.js';
@@ -75,7 +75,7 @@ export async function checkServer(server: Server, names: Names, allowEviction: b
       };
     }
     const { sign, sharded } = await probe(connection, names, spare, placement.cluster !== undefined);
-    const fields = await tryGreeting(connection, [names.record(legacyRecord), legacyRecord], sign);
+    const fields = await tryGreeting(connection, names.records(legacyRecord), sign);
     const [seconds] = (await connection.call('time')) as string[];
     findings.push(await permissions(connection, names, info), await wakeUps(connection, names, spare));
     findings.push({ check: 'failover', status: 'ok', text: SIGNS[sign] });
@@ -131,19 +131,15 @@ function eviction(info: Info = {}, allowed: boolean): Finding {
 /** Uses the commands that a greeting needs, and gives the record. The script expects no real history, so it only reads. */
 async function tryGreeting(
   connection: Connection,
-  [record, legacyRecord]: string[],
+  records: Records,
   sign: FailoverSign,
 ): Promise<Record<string, string>> {
-  const args = [2, record, legacyRecord, ...encodeGreeting({ expected: 'none' })];
-  await connection.call('evalsha', [GREET.sha, ...args]).catch((error: Error) => {
-    if (!error.message.includes('NOSCRIPT')) throw error;
-    return connection.call('eval', [GREET.text, ...args]);
-  });
+  await sendGreeting(connection, records, { expected: 'none' });
   if (sign === 'script-cache') {
     await connection.call('script', ['exists', GREET.sha]);
     await connection.call('script', ['load', GREET.text]);
   }
-  return (await connection.call('hgetall', [record])) as Record<string, string>;
+  return (await connection.call('hgetall', [records.record])) as Record<string, string>;
 }
 
 function rosterOf(record: Record<string, string>, time: number): Checkup['roster'] {

@@ -1,11 +1,11 @@
 import { now } from '../../core/clock.js';
 import type { Connection } from './connection.js';
-import { decodeWelcome, encodeGreeting, type Greeting, type Signs, type Welcome } from './greeting.js';
+import { type Greeting, sendGreeting, type Signs, type Welcome } from './greeting.js';
+import type { Records } from './names.js';
 import type { Context } from './operation.js';
 import { type Info, readInfo } from './probe.js';
 import { newName, type Recognizer } from './recognizer.js';
 import type { Roster } from './roster.js';
-import { GREET } from './scripts/greet.js';
 
 /** What a greeter needs of its server. */
 export interface Greeted {
@@ -16,12 +16,6 @@ export interface Greeted {
   readonly overlap: number;
   /** Whether every announcement since that local time has been received. */
   heardAllSince(time: number): Promise<boolean>;
-}
-
-/** The names of the two keys that a greeting keeps. */
-interface Records {
-  readonly record: string;
-  readonly legacyRecord: string;
 }
 
 export interface Visit extends Records, Pick<Greeting, 'scans' | 'scannedTo' | 'slots'> {
@@ -161,7 +155,7 @@ export class Greeter {
   }
 
   private greeting(visit: Visit, expected: string): Greeting {
-    const { instance } = this.context;
+    const { instance, names } = this.context;
     return {
       instance: instance.id,
       longest: instance.longestLease(),
@@ -171,6 +165,7 @@ export class Greeter {
       restored: this.restored,
       version: this.server.roster.versionIn(expected),
       legacyField: legacyField(visit),
+      legacyChannel: names.legacyPrefix,
       scans: visit.scans,
       scannedTo: visit.scannedTo,
       slots: visit.slots,
@@ -198,18 +193,9 @@ export class Greeter {
     });
   }
 
-  private async send(
-    { record, legacyRecord }: Records,
-    greeting: Partial<Greeting>,
-  ): Promise<Welcome | undefined> {
-    const { connection } = this.server;
-    const args = [2, record, legacyRecord, ...encodeGreeting(greeting)];
+  private send(records: Records, greeting: Partial<Greeting>): Promise<Welcome | undefined> {
     this.askedAt = now();
-    const reply = await connection.call('evalsha', [GREET.sha, ...args]).catch((error: Error) => {
-      if (!error.message.includes('NOSCRIPT')) throw error;
-      return connection.call('eval', [GREET.text, ...args]);
-    });
-    return Array.isArray(reply) ? decodeWelcome(reply as string[]) : undefined;
+    return sendGreeting(this.server.connection, records, greeting);
   }
 }
 

@@ -1,5 +1,8 @@
 // What an instance and the greeting script say to each other.
+import type { Connection } from './connection.js';
 import type { Argument } from './ioredis.js';
+import type { Records } from './names.js';
+import { GREET } from './scripts/greet.js';
 
 /** What shows that a server is still the one that it was. */
 export interface Signs {
@@ -73,6 +76,8 @@ export interface Greeting extends Partial<Memory>, Partial<Signs> {
   version: number;
   /** The field in which release 0.1.0 would keep this server's history. */
   legacyField: 'state1' | 'canary1';
+  /** Where our own writes to that field are announced. */
+  legacyChannel: string;
   /** On Cluster, a digest of the server's slots. */
   slots?: string;
   leaving?: boolean;
@@ -102,13 +107,27 @@ export interface Welcome {
   scanFrom?: string;
 }
 
-export function encodeGreeting({ members = {}, ...rest }: Partial<Greeting>): Argument[] {
+/** Gives nothing if the server's history is not the expected one. */
+export async function sendGreeting(
+  connection: Connection,
+  { record, legacyRecord }: Records,
+  greeting: Partial<Greeting>,
+): Promise<Welcome | undefined> {
+  const args = [2, record, legacyRecord, ...encodeGreeting(greeting)];
+  const reply = await connection.call('evalsha', [GREET.sha, ...args]).catch((error: Error) => {
+    if (!error.message.includes('NOSCRIPT')) throw error;
+    return connection.call('eval', [GREET.text, ...args]);
+  });
+  return Array.isArray(reply) ? decodeWelcome(reply as string[]) : undefined;
+}
+
+function encodeGreeting({ members = {}, ...rest }: Partial<Greeting>): Argument[] {
   const given = Object.entries(rest).filter(([, value]) => value !== undefined && value !== false);
   const remembered = Object.entries(members).map(([id, longest]) => [`m:${id}`, longest]);
   return [...given, ...remembered].flat().map(String);
 }
 
-export function decodeWelcome(reply: string[]): Welcome {
+function decodeWelcome(reply: string[]): Welcome {
   const fields = fieldsOf(reply);
   const { id, run, replid, canary, scanFrom } = fields;
   const number = (name: string): number => Number(fields[name]);

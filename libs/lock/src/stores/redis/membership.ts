@@ -12,6 +12,7 @@ import { Eviction } from './eviction.js';
 import { type Greeted, Greeter, type ServerState } from './greeter.js';
 import { LeaseProof } from './lease-proof.js';
 import { LeftoverScan } from './leftover-scan.js';
+import type { Records } from './names.js';
 import type { Context } from './operation.js';
 import type { Placement } from './placement.js';
 import { type Abilities, type Info, partOfCluster, probe, readInfo, sampleKeys } from './probe.js';
@@ -208,7 +209,7 @@ export class Membership implements Greeted {
       if (legacyRecord && spare && settings.role !== 'observer') {
         const { sign } = (this.abilities ??= await probe(connection, names, spare, routed));
         if (this.recognizer?.sign !== sign) this.recognizer = new Recognizer(connection, sign);
-        await this.join(legacyRecord, this.recognizer);
+        await this.join(names.records(legacyRecord), this.recognizer);
       } else {
         await this.lookOnly();
         if (!routed && !this.known && (await sampleKeys(connection, names)).elsewhere) throw partOfCluster();
@@ -241,12 +242,11 @@ export class Membership implements Greeted {
     this.offset = (Number((time as string[])[0]) + 1) * 1000 - sentAt;
   }
 
-  private async join(legacyRecord: string, recognizer: Recognizer): Promise<void> {
+  private async join(records: Records, recognizer: Recognizer): Promise<void> {
     const { context, placement } = this;
     const scan = this.scan.report(this.state !== undefined && !this.eviction.expires);
     const slots = placement.cluster?.slots();
     const before = this.state;
-    const records = { record: context.names.record(legacyRecord), legacyRecord };
     const greeted = this.greeter.greet({ ...records, recognizer, doubted: !this.known, slots, ...scan });
     // What waited for a greeting can follow it on the connection.
     this.events.ready();

@@ -43,11 +43,8 @@ export class Monitor implements Task {
     this.instance.scheduler.schedule(this, now() + LOOK_EVERY);
   }
 
+  /** Looks now, and again soon. */
   ring(): void {
-    this.look();
-  }
-
-  look(): void {
     const { name } = this;
     const { log } = this.instance;
     const problem = this.problem();

@@ -6,12 +6,19 @@ import type { Script } from './scripts/script.js';
 
 const OWN = '~locked:';
 
+/** The two keys that a greeting keeps on a server. They share a slot, since one script writes both. */
+export interface Records {
+  readonly record: string;
+  /** The record of release 0.1.0. */
+  readonly legacyRecord: string;
+}
+
 /** The names of keys and channels in Redis. `prefix` includes ioredis's `keyPrefix`. */
 export class Names {
   /** Begins the name of each record of release 0.1.0. */
   readonly legacyPrefix: string;
   private readonly own: string;
-  private readonly records = new Map<string, string>();
+  private readonly slotMates = new Map<string, string>();
 
   constructor(readonly prefix: string) {
     this.own = prefix + OWN;
@@ -58,15 +65,14 @@ export class Names {
   /** What release 0.1.0 keeps on a server. On Cluster, `number` picks a name that falls on a given shard. */
   readonly legacyRecord = (number: number): string => this.legacyPrefix + number;
 
-  /** A server's record. It shares a slot with the release's, since one script writes both. */
-  record(legacyRecord: string): string {
-    if (!/[{}]/.test(this.prefix)) return `${this.own}record:{${legacyRecord}}`;
+  records(legacyRecord: string): Records {
+    if (!/[{}]/.test(this.prefix)) return { record: `${this.own}record:{${legacyRecord}}`, legacyRecord };
     // A second hash tag would not count, or would count in place of the first, depending on the server.
-    let name = this.records.get(legacyRecord);
+    let name = this.slotMates.get(legacyRecord);
     for (let number = 0; !name || calculateSlot(name) !== calculateSlot(legacyRecord); number++)
       name = `${this.own}record:${binary(number)}`;
-    this.records.set(legacyRecord, name);
-    return name;
+    this.slotMates.set(legacyRecord, name);
+    return { record: name, legacyRecord };
   }
 
   /** A slot's seal. */

@@ -64,7 +64,7 @@ export class RedisStore implements Store, Context {
     this.monitor.lookSoon();
     const error = fault();
     if (error) throw error;
-    this.monitor.look();
+    this.monitor.ring();
     if (this.settings.role !== 'observer') void detached(() => this.sweeper.run());
   }
 

@@ -191,7 +191,7 @@ export class SentinelTopology implements Topology {
     if (before.length === 0 || !this.view!.replicas.every((replica) => before.includes(replica)))
       return false;
     const [, acknowledged, info] = await Promise.all([
-      connection.call('hset', [names.record(names.legacyRecord(0)), 'probe', instance.id]),
+      connection.call('hset', [names.records(names.legacyRecord(0)).record, 'probe', instance.id]),
       connection.call('wait', [before.length, REPLICA_WAIT], REPLICA_WAIT),
       readInfo(connection, 'replication'),
     ]);

@@ -10,7 +10,8 @@ import {
   RETRY_LATER,
 } from '../../core/time-limits.js';
 import type { Header } from './batch.js';
-import { Batcher, type BatchServer, type Verdict } from './batcher.js';
+import type { BatchServer, Verdict } from './batch-server.js';
+import { Batcher } from './batcher.js';
 import type { Connection, Endpoint } from './connection.js';
 import { Membership } from './membership.js';
 import type { Context, Operation, Pending } from './operation.js';

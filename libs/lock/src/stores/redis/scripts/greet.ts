@@ -193,7 +193,7 @@ local function writeLegacy(state)
   if text == state.text then return end
   call('HSET', legacyRecord, greeting.legacyField, text)
   -- So that nobody takes this write for the release's. See legacy-watch.ts.
-  if history.legacyUntil == 0 then redis.pcall('PUBLISH', string.match(legacyRecord, '^.*:'), legacyRecord) end
+  if history.legacyUntil == 0 then redis.pcall('PUBLISH', greeting.legacyChannel, legacyRecord) end
 end
 
 -- Keeps the longest lease that any instance has reported within the last minute. Gives whether it changed.
