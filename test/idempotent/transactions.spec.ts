@@ -1,14 +1,26 @@
 // A transaction that is opened around @Idempotent, by a decorator or an interceptor.
 import { ApolloDriver } from '@nestjs/apollo';
 import { Controller, Get, Injectable, NestInterceptor, Post, Scope, UseInterceptors } from '@nestjs/common';
-import { APP_INTERCEPTOR, NestFactory } from '@nestjs/core';
+import { APP_INTERCEPTOR, LazyModuleLoader, NestFactory } from '@nestjs/core';
 import { GraphQLModule, Mutation, Query, Resolver } from '@nestjs/graphql';
 import { ClientProxyFactory, MessagePattern, Transport } from '@nestjs/microservices';
 import { Idempotent, Locked, LockLostError, LockService, ResultNotKeptError } from 'nestjs-locked';
-import { concatMap, defer, firstValueFrom, lastValueFrom, Observable, of, toArray, startWith } from 'rxjs';
-import { around } from '../nest/decorators';
+import {
+  concatMap,
+  defer,
+  firstValueFrom,
+  lastValueFrom,
+  Observable,
+  merge,
+  NEVER,
+  of,
+  retry,
+  startWith,
+  toArray,
+} from 'rxjs';
+import { around, oneAtATime } from '../nest/decorators';
 import { afterTest, eventually, failureOf, gate, logger, moduleOf } from '../nest/harness';
-import { startApp, startContext, useRedis } from '../nest/harness';
+import { AppSpec, startApp, startContext, useRedis } from '../nest/harness';
 import { host, reservePort } from '../support/ports';
 import { storedResults } from './helpers';
 
@@ -46,6 +58,23 @@ const loseLock = (locks: LockService) => async () => {
   await locks.forceRelease(key);
   await eventually(() => expect(signal.aborted).toBe(true));
 };
+
+async function startMicroservice(spec: AppSpec) {
+  const { port, release } = await reservePort();
+  afterTest(release);
+  const address = { transport: Transport.TCP as const, options: { host, port } };
+  const app = await NestFactory.createMicroservice(moduleOf({ lock: redis.options, ...spec }), {
+    ...address,
+    logger,
+  });
+  afterTest(() => app.close());
+  spec.setup?.(app as any);
+  await app.listen();
+  const client = ClientProxyFactory.create(address);
+  afterTest(() => client.close());
+  const ask = (pattern: string) => lastValueFrom(client.send(pattern, {}), { defaultValue: undefined });
+  return { ask, locks: app.get(LockService) };
+}
 
 describe('a decorator above it', () => {
   @Injectable()
@@ -96,6 +125,28 @@ describe('a decorator above it', () => {
     @Idempotent('pay')
     undeclared(...args: unknown[]): any {
       return of(args);
+    }
+    @around(async (proceed, args) => committed(await proceed(...args)))
+    @oneAtATime('same')
+    @Idempotent('pay')
+    async payInLine() {
+      return work();
+    }
+    @oneAtATime('each')
+    @transactional
+    @Idempotent('pay:{0}')
+    async payEachInLine(_order: string) {
+      return work();
+    }
+    @around((proceed) => merge(proceed(), NEVER))
+    @Idempotent('pay')
+    payEndlessly(): Observable<object> {
+      return defer(work);
+    }
+    @around((proceed) => proceed().then(() => new Promise(() => {})))
+    @Idempotent('pay')
+    async payAndHang() {
+      return work();
     }
     @transactional
     @Idempotent('part:{0}')
@@ -198,6 +249,77 @@ describe('a decorator above it', () => {
     expect(await payments.payParts(1)).toEqual({ run: 1 });
   });
 
+  it('a duplicate that a queue starts in the context of the first call is no second try', async () => {
+    const { payments } = await start();
+    commit = () => new Promise(setImmediate);
+    const answers = await Promise.all([payments.payInLine(), payments.payInLine()]);
+    expect(answers).toEqual([{ run: 1 }, { run: 1 }]);
+  });
+
+  it("a call that a queue starts in another's context has its own commit watched", async () => {
+    const { payments } = await start();
+    commit = () => runs === 2 && refuse();
+    const [first, second] = [payments.payEachInLine('a'), failureOf(payments.payEachInLine('b'))];
+    expect([await first, await second]).toEqual([{ run: 1 }, REFUSED]);
+    commit = () => {};
+    expect(await failureOf(payments.payEachInLine('b'))).toBeInstanceOf(ResultNotKeptError);
+    expect(await payments.payEachInLine('a')).toEqual({ run: 1 });
+  });
+
+  it('a subscriber that leaves during the commit gets the result on its retry', async () => {
+    const { payments } = await start();
+    const [committing, finish] = [gate(), gate()];
+    commit = () => (committing.open(), finish);
+    const subscription = payments.payStream().subscribe();
+    await committing;
+    subscription.unsubscribe();
+    finish.open();
+    expect(await payments.pay()).toEqual({ run: 1 });
+  });
+
+  it('each subscription has its commit watched', async () => {
+    const { payments } = await start();
+    during = jest.fn().mockImplementationOnce(refuse);
+    commit = jest.fn().mockImplementationOnce(refuse);
+    expect(await failureOf(lastValueFrom(payments.payStream().pipe(retry(1))))).toBe(REFUSED);
+    expect(await failureOf(payments.pay())).toBeInstanceOf(ResultNotKeptError);
+  });
+
+  it('a stream that has emitted and never ends counts as a success', async () => {
+    const { payments, call } = await start();
+    expect([await call('payEndlessly'), await payments.pay()]).toEqual([{ run: 1 }, { run: 1 }]);
+  });
+
+  it('one that never answers does not keep the lock', async () => {
+    const { payments } = await start();
+    void payments.payAndHang();
+    expect(await failureOf(payments.pay())).toBeInstanceOf(ResultNotKeptError);
+  });
+
+  it('keeps what it offers on the method', async () => {
+    const clear = () => {};
+    class Cached {
+      @((_prototype, _name, descriptor) => void Object.assign(descriptor.value, { clear }))
+      @transactional
+      @Idempotent('pay')
+      async pay() {}
+    }
+    expect((await start()).locks.bind(new Cached()).pay).toHaveProperty('clear', clear);
+  });
+
+  it('is watched in a module that is loaded later', async () => {
+    const { app } = await startContext();
+    class Later {
+      @transactional
+      @Idempotent('pay')
+      async pay() {}
+    }
+    const loaded = await app.get(LazyModuleLoader).load(() => ({ module: class {}, providers: [Later] }));
+    commit = jest.fn().mockImplementationOnce(refuse);
+    expect(await failureOf(loaded.get(Later).pay())).toBe(REFUSED);
+    expect(await failureOf(loaded.get(Later).pay())).toBeInstanceOf(ResultNotKeptError);
+  });
+
   it('is watched on an instance that is bound by hand', async () => {
     class ByHand {
       @transactional
@@ -230,22 +352,13 @@ describe.each(['method', 'class', 'module', 'scoped', 'application'])('an interc
         return work();
       }
     }
-    const { port, release } = await reservePort();
-    afterTest(release);
-    const address = { transport: Transport.TCP as const, options: { host, port } };
-    const root = moduleOf({ lock: redis.options, controllers: [Payments], providers });
-    const app = await NestFactory.createMicroservice(root, { ...address, logger });
-    afterTest(() => app.close());
-    setup(app);
-    await app.listen();
-    const client = ClientProxyFactory.create(address);
-    afterTest(() => client.close());
+    const { ask, locks } = await startMicroservice({ controllers: [Payments], providers, setup });
     const pay = () =>
-      lastValueFrom(client.send('pay', {})).then(
+      ask('pay').then(
         ({ run }) => run,
         ({ code }) => code,
       );
-    return { pay, locks: app.get(LockService) };
+    return { pay, locks };
   }
 
   async function overGraphql() {
@@ -324,6 +437,28 @@ describe.each(['method', 'class', 'module', 'scoped', 'application'])('an interc
       expect([await pay(), runs]).toEqual(['RESULT_NOT_KEPT', 1]);
     });
   });
+});
+
+it('on a message handler, a decorator sees only the arguments, and need not keep metadata', async () => {
+  const counts = [];
+  @Controller()
+  class Payments {
+    @MessagePattern('pay')
+    @around((proceed, args) => (counts.push(args.length), proceed(...args)))
+    @Idempotent('pay')
+    async pay() {}
+    @MessagePattern('refund')
+    @UseInterceptors({ intercept: (_, next) => next.handle().pipe(concatMap(() => runs++ || refuse())) })
+    @keepsNoMetadata
+    @Idempotent('refund')
+    async refund() {}
+  }
+  const { ask } = await startMicroservice({ controllers: [Payments] });
+  await ask('pay');
+  expect(counts).toEqual([1]);
+  await failureOf(ask('refund'));
+  await failureOf(ask('refund'));
+  expect(runs).toBe(1);
 });
 
 it('what a stream emits before the method has returned is not held back', async () => {

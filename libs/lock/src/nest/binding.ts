@@ -29,10 +29,7 @@ export function bindOnDemand(binder: Binder): () => void {
 export function bind<T extends object>(instance: T, manager: Injected): T {
   if (manager !== MOCKED) {
     const rules = classRules(Object.getPrototypeOf(instance) as object | null);
-    for (const rule of rules) {
-      rule.prepare(manager, instance.constructor);
-      rule.encloseDecorators();
-    }
+    for (const rule of rules) rule.prepare(manager, instance.constructor);
   }
   return Object.defineProperty(instance, LOCK_MANAGER, {
     value: manager,

@@ -100,6 +100,8 @@ export function decorate(
       UseInterceptors(interceptor)(prototype, name, descriptor);
     if (classRules(prototype).length === 0) Inject(LOCK_MANAGER)(prototype, LOCK_MANAGER);
     addRule(prototype, name, replacement, rule);
+    // Start-up does not see every service. By then the decorators above this one have been applied.
+    if (more.enclose) queueMicrotask(() => transportOf(handlerOf(method)) || rule.encloseDecorators());
   };
 }
 

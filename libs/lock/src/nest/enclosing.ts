@@ -31,7 +31,7 @@ export function encloseInterceptors(types: { prototype: object }[], config: Appl
     }
   }
   if (concerned.length === 0) return;
-  // The global ones are added later. Where none is, Nest passes over this one, which would slow every route.
+  // Any interceptor slows every route. So ours has no `intercept`, and Nest skips it, unless another is added.
   config.addGlobalInterceptor({
     get intercept() {
       const others = config.getGlobalInterceptors().length - 1 + config.getGlobalRequestInterceptors().length;

@@ -1,71 +1,108 @@
-// Other people's decorators and interceptors around an idempotent method can still undo its work, as a transaction
-// does when its commit fails. So they get the method's value first, and it is remembered only once they have succeeded.
+// Other people's decorators and interceptors around an idempotent method, the outer code, can still undo its work, as a
+// transaction does when its commit fails. So they get the value first, and it is remembered only once they succeed.
 import { AsyncLocalStorage } from 'node:async_hooks';
-import { from, isObservable, Observable } from 'rxjs';
+import { concatMap, concatWith, defer, ignoreElements, isObservable, Observable, Subject, tap } from 'rxjs';
+import { orAfter } from '../core/clock.js';
 import type { HeldLock } from '../core/held-lock.js';
 import type { LockManager } from '../core/lock-manager.js';
+import { DEFAULT_WAIT } from '../core/time-limits.js';
 import { idempotent, type IdempotentCall } from '../recipes/idempotent.js';
 import {
   decodeResult,
   encodeResult,
   FAILED_LATER,
   type KeptResult,
-  LOSS_PASSED_UP,
+  LOST_LOCK,
 } from '../recipes/kept-result.js';
 import { valueOf } from './replayed-value.js';
 import { alsoStream } from './return-value.js';
 
 const context = new AsyncLocalStorage<Enclosure | undefined>();
 
-/** One call, from where it enters the code around the method to where it leaves that code. */
-export class Enclosure {
-  private open = true;
+/** The calls of one method that are in its outer code. */
+export class Enclosures {
+  /** Those that have not reached the method yet, with their arguments. */
+  readonly arriving = new Map<Enclosure, unknown[]>();
+
+  /** Runs `outerCode`, and holds its answer back until the method's result is stored. */
+  run(outerCode: () => unknown, args?: unknown[]): unknown {
+    const outermost = this.current();
+    const enclosure = outermost ?? new Enclosure(this);
+    if (args) this.arriving.set(enclosure, args);
+    return outermost ? outerCode() : enclosure.run(outerCode);
+  }
+
+  /** The enclosure of a call that has reached the method. A decorator that queues calls starts one in another's context. */
+  arrive(args: unknown[]): Enclosure | undefined {
+    const fits = (each: Enclosure): boolean =>
+      this.arriving.get(each)?.every((argument) => argument === undefined || args.includes(argument)) ===
+      true;
+    const current = this.current();
+    const found = current && fits(current) ? current : (findIn(this.arriving.keys(), fits) ?? current);
+    if (found) this.arriving.delete(found);
+    return found;
+  }
+
+  /** Runs the method itself, whose own calls are new ones. */
+  leave<T>(work: () => T): T {
+    return context.getStore() ? context.run(undefined, work) : work();
+  }
+
+  private current(): Enclosure | undefined {
+    const enclosure = context.getStore();
+    return enclosure?.all === this && enclosure.open ? enclosure : undefined;
+  }
+}
+
+/** One call, from where it enters the outer code to where it leaves that code. */
+class Enclosure {
+  open = true;
   /** For each key, how many tries have not been answered. */
   private readonly tries = new Map<string, number>();
   /** For each key whose value has been passed up, tells its try whether that value stands. */
   private readonly verdicts = new Map<string, (stands: boolean) => void>();
-  /** The calls whose values have been passed up. Each ends when its result is stored. */
+  /** The tries whose values have been passed up. Each ends when its result is stored. */
   private readonly storing: Promise<unknown>[] = [];
+  /** The outer code is a stream, and has emitted since then. */
+  private emitted = false;
 
-  private constructor(private readonly method: object) {}
+  constructor(readonly all: Enclosures) {}
 
-  /** Runs `outerCode`, and holds its answer back until the results of `method` within it are stored. */
-  static run(method: object, outerCode: () => unknown): unknown {
-    if (Enclosure.around(method)) return outerCode();
-    const enclosure = new Enclosure(method);
+  run(outerCode: () => unknown): unknown {
+    let result: unknown;
     try {
-      return enclosure.follow(context.run(enclosure, outerCode));
+      result = context.run(this, outerCode);
     } catch (error) {
-      return enclosure.fail(error);
+      this.fail(error);
     }
+    if (typeof (result as PromiseLike<unknown> | undefined)?.then !== 'function') {
+      return isObservable(result) ? this.follow(result) : (this.close(true), result);
+    }
+    const settled = Promise.resolve(result).then(
+      (value) => (isObservable(value) ? this.follow(value) : (this.close(true), this.onceStored(value))),
+      (error) => this.fail(error),
+    );
+    return 'subscribe' in (result as object) ? alsoStream(settled) : settled;
   }
 
-  static around(method: object): Enclosure | undefined {
-    const enclosure = context.getStore();
-    return enclosure?.method === method && enclosure.open ? enclosure : undefined;
-  }
-
-  /** Runs the method itself, whose own calls are new ones. */
-  static leave<T>(work: () => T): T {
-    return context.getStore() ? context.run(undefined, work) : work();
-  }
-
-  /** Gives what the method's wrapper returns to the code around it. That is the value, while the lock is still held. */
+  /** Gives what the method's wrapper returns to the outer code. That is the value, while the lock is still held. */
   answer(manager: LockManager, call: IdempotentCall<unknown>): Promise<unknown> {
     const { key } = call;
-    // What made the code above try again may have been a rollback.
+    // What made the outer code try again may have been a rollback.
     this.verdicts.get(key)?.(false);
     this.count(key, 1);
     return new Promise((answer, fail) => {
       const remember = async (value: unknown, lock: HeldLock): Promise<KeptResult> => {
-        // The code above has given up, or it waits for a second try, which waits for this result.
+        // The outer code has given up, or it waits for a second try, which waits for this result.
         if (!this.open || this.tries.get(key)! > 1) return { value };
-        if (lock.loss) return LOSS_PASSED_UP;
-        // A copy, since the code above may change the value, and will do so again on a replay.
+        if (lock.loss) return LOST_LOCK;
+        // A copy, since the outer code may change the value, and will do so again on a replay.
         const kept = decodeResult(encodeResult({ value }));
+        const verdict = new Promise<boolean>((tell) => this.verdicts.set(key, tell));
         this.storing.push(outcome);
         answer(value);
-        return (await new Promise((tell) => this.verdicts.set(key, tell))) ? kept : FAILED_LATER;
+        // A stream need never end.
+        return ((await orAfter(verdict, DEFAULT_WAIT, undefined)) ?? this.emitted) ? kept : FAILED_LATER;
       };
       const outcome: Promise<unknown> = idempotent(manager, { ...call, remember }).then(valueOf);
       outcome.then(answer, fail);
@@ -76,40 +113,35 @@ export class Enclosure {
     this.tries.set(key, (this.tries.get(key) ?? 0) + change);
   }
 
-  private follow(result: unknown): unknown {
-    if (typeof (result as PromiseLike<unknown> | undefined)?.then === 'function') {
-      const settled = Promise.resolve(result).then(
-        (value) => (isObservable(value) ? this.followStream(value) : this.succeed().then(() => value)),
-        (error) => this.fail(error),
-      );
-      return 'subscribe' in (result as object) ? alsoStream(settled) : settled;
-    }
-    if (isObservable(result)) return this.followStream(result);
-    this.close(true);
-    return result;
+  /** Each subscription after the first is a new call. */
+  private follow(stream: Observable<unknown>): Observable<unknown> {
+    this.all.arriving.delete(this);
+    return defer(() => (this.open ? this : new Enclosure(this.all)).watch(stream));
   }
 
-  private followStream(stream: Observable<unknown>): Observable<unknown> {
+  private watch(stream: Observable<unknown>): Observable<unknown> {
+    const watched = stream.pipe(
+      tap({
+        next: () => (this.emitted = this.storing.length > 0),
+        complete: () => this.close(true),
+        error: () => this.close(false),
+      }),
+      concatMap((value) => (this.emitted ? this.onceStored(value) : [value])),
+      concatWith(defer(() => this.onceStored(undefined)).pipe(ignoreElements())),
+    );
     return new Observable((subscriber) => {
-      const held: unknown[] = [];
-      const error = (cause: unknown): void => subscriber.error(cause);
-      const subscription = context.run(this, () =>
-        stream.subscribe({
-          next: (value) => (this.storing.length > 0 ? held.push(value) : subscriber.next(value)),
-          complete: () => void this.succeed().then(() => from(held).subscribe(subscriber), error),
-          error,
-        }),
-      );
-      return () => {
-        this.close(false);
-        subscription.unsubscribe();
-      };
+      const relay = new Subject();
+      relay.subscribe(subscriber);
+      const subscription = context.run(this, () => watched.subscribe(relay));
+      const stop = (): void => (this.close(false), subscription.unsubscribe());
+      // A subscriber that leaves during the commit does not keep its outcome from being known.
+      return () => (this.storing.length > 0 ? void Promise.allSettled(this.storing).then(stop) : stop());
     });
   }
 
-  private succeed(): Promise<unknown> {
-    this.close(true);
-    return Promise.all(this.storing);
+  private async onceStored<T>(value: T): Promise<T> {
+    await Promise.all(this.storing);
+    return value;
   }
 
   private fail(error: unknown): never {
@@ -119,6 +151,12 @@ export class Enclosure {
 
   private close(succeeded: boolean): void {
     this.open = false;
+    this.all.arriving.delete(this);
     for (const tell of this.verdicts.values()) tell(succeeded);
   }
+}
+
+function findIn<T>(all: Iterable<T>, test: (each: T) => boolean): T | undefined {
+  for (const each of all) if (test(each)) return each;
+  return undefined;
 }

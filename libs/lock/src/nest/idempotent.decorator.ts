@@ -1,7 +1,7 @@
 import { idempotent, type IdempotentOptions, resolveTerms } from '../recipes/idempotent.js';
 import { fingerprintOf } from '../recipes/kept-result.js';
 import { decorate, type Invocation, type Prepare, type Wrapper } from './decorate.js';
-import { Enclosure } from './enclosure.js';
+import { Enclosures } from './enclosure.js';
 import { compileKey, type KeySource } from './key-template.js';
 import type { AsyncMethodDecorator } from './locked.decorator.js';
 import { answersItself, nextIndex, routeArguments } from './nest-metadata.js';
@@ -30,6 +30,7 @@ export function Idempotent<Args extends unknown[] = []>(
 ): AsyncMethodDecorator<Args> {
   const headers = typeof key === 'string' ? [...key.matchAll(HEADER)].map(([, name]) => name) : [];
   const keyHeaders = headers.map((name) => name.toLowerCase()).filter((name) => name.includes('idempotency'));
+  const enclosures = new Enclosures();
   const prepare: Prepare = (manager, method) => {
     // A duplicate that waited would keep a worker's slot from the other jobs.
     const terms = resolveTerms(manager, options, method.label, isQueueWorker(method) ? 0 : undefined);
@@ -43,7 +44,7 @@ export function Idempotent<Args extends unknown[] = []>(
 
     const wrapper: Wrapper = async (invocation) => {
       const { request, http, cancellation, proceed } = invocation;
-      const enclosure = Enclosure.around(prepare);
+      const enclosure = enclosures.arrive(invocation.args);
       if (invocation.astray)
         throw new TypeError(
           `nestjs-locked: @Idempotent on ${method.label} cannot tell who calls, since ${ASTRAY}`,
@@ -52,7 +53,7 @@ export function Idempotent<Args extends unknown[] = []>(
       const record = template.fillDistinct(withKeysUnquoted(invocation, keyHeaders));
       const fingerprint = fingerprintOf(await repeated(invocation));
       const streamed = http && wholeRequest ? StreamedBody.of(http.raw.req) : undefined;
-      const work = async (): Promise<unknown> => Enclosure.leave(() => drained(proceed()));
+      const work = async (): Promise<unknown> => enclosures.leave(() => drained(proceed()));
       const call = { terms, key: record, fingerprint, streamed, cancellation, work };
       if (!http)
         return enclosure ? enclosure.answer(manager, call) : valueOf(await idempotent(manager, call));
@@ -67,7 +68,7 @@ export function Idempotent<Args extends unknown[] = []>(
   return decorate('Idempotent', RESPONSES, prepare, {
     headers,
     needsRequest: true,
-    enclose: (outerCode) => Enclosure.run(prepare, outerCode),
+    enclose: (outerCode, args) => enclosures.run(outerCode, args),
     watchRequest: options?.fingerprint == null ? watchForm : undefined,
   });
 }

@@ -75,6 +75,7 @@ export class LockLifecycle implements OnModuleInit, BeforeApplicationShutdown, O
       const prototype = Object.getPrototypeOf(instance) as object | null;
       // Again, for a resolver that a factory has made, or that a tracing package has wrapped since.
       decoratedChain(prototype).forEach(meetInterceptors);
+      for (const rule of classRules(prototype)) rule.encloseDecorators();
       if (classRules(prototype).length > 0) bind(instance, this.manager);
     }
   }

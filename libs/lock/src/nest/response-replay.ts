@@ -9,7 +9,7 @@ import {
   FAILED_LATER,
   isAnyStream,
   type KeptResult,
-  LOSS_PASSED_UP,
+  LOST_LOCK,
   type SentResponse,
 } from '../recipes/kept-result.js';
 import type { HttpCall } from './http-call.js';
@@ -55,7 +55,7 @@ export function answerRoute(
       if (isAnyStream(value)) return A_STREAM;
       // After a timeout, a second try or a loss, no response comes of this value. A replay sends it afresh.
       if (raw.headersSent || keys.includes(call.key, nextTry)) return { value };
-      if (lock.loss) return enclosed ? LOSS_PASSED_UP : { value };
+      if (lock.loss) return enclosed ? LOST_LOCK : { value };
       const { statusCode } = raw;
       recorder.holdUntil(outcome.catch(() => undefined));
       answer(value);

@@ -35,7 +35,7 @@ export interface Rule {
   /** A call from the application's own code goes straight to the method. */
   readonly onlyRequests?: boolean;
   /** Runs other people's code that is around the method, for a rule that must know how it ends. */
-  readonly enclose?: (outerCode: () => unknown) => unknown;
+  readonly enclose?: (outerCode: () => unknown, args?: unknown[]) => unknown;
   /** Has `enclose` run the decorators above this rule. Call it once all have been applied. */
   encloseDecorators(): void;
   /** See stand-in.ts. The module calls it here, since it may come from another build of this package than the rule. */

@@ -1,8 +1,8 @@
 // Puts a function of ours in a method's place.
-import { isReceiver, passOn, receiver } from './delivery.js';
+import { type Call, isReceiver, passOn, receiver } from './delivery.js';
 import { isLockInterceptor } from './lock.interceptor.js';
 import { interceptorsOf, isOnlyHttpRoute, setInterceptors, transportOf } from './nest-metadata.js';
-import { type DecoratedMethod, type Method, needsRequest, type Rule } from './rules.js';
+import { type DecoratedMethod, type Method, needsRequest, restoreRules, type Rule } from './rules.js';
 
 const replaced = new WeakSet<Method>();
 const originals = new WeakMap<Method, Method>();
@@ -32,8 +32,6 @@ function leadsTo(top: Method | undefined, method: Method): boolean {
   return top !== undefined && (top === method || leadsTo(originals.get(top), method));
 }
 
-const enclosed = new WeakSet<Method>();
-
 /** If someone else's decorator is above `method`, has `enclose` run it. */
 export function encloseDecorators(
   { prototype, name }: DecoratedMethod,
@@ -41,13 +39,15 @@ export function encloseDecorators(
   enclose: Rule['enclose'],
 ): void {
   const top = Reflect.get(prototype, name) as Method;
-  if (!enclose || enclosed.has(method) || leadsTo(top, method)) return;
-  enclosed.add(method);
-  install(
-    prototype,
-    name,
-    receiver((call) => enclose(() => passOn(top, call))),
-  );
+  if (!enclose || leadsTo(top, method)) return;
+  // Only a request is worth a ticket, which that decorator would see among its arguments.
+  const callTop = (call: Call): unknown =>
+    passOn(top, transportOf(top) ? call : { ...call, incoming: undefined });
+  const enclosing = receiver((call) => enclose(() => callTop(call), call.args));
+  // With what that decorator offers on its function, such as a way to clear a cache.
+  install(prototype, name, Object.assign(enclosing, top));
+  restoreRules(prototype, name, enclosing);
+  originals.set(enclosing, method);
 }
 
 export function install(prototype: object, name: string | symbol, top: Method): void {

@@ -21,8 +21,8 @@ export type KeptResult = { value: unknown } | { response: SentResponse } | { unk
 export const TOO_LARGE = { unkept: 'it is larger than 1 MB' };
 export const A_STREAM = { unkept: 'it is a stream' };
 export const FAILED_LATER = { unkept: 'the first call failed after its method had returned' };
-export const LOSS_PASSED_UP = {
-  unkept: 'the first call lost its lock, on which the code around it may have undone its work',
+export const LOST_LOCK = {
+  unkept: 'the first call lost its lock, so the code around it may have undone its work',
 };
 
 const stableJson = configure({ deterministic: true, bigint: true });

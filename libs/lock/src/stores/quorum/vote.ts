@@ -78,7 +78,7 @@ export function fromMajority<T extends Status>(
   return vote(members, ask, decide, end);
 }
 
-/** Whether a majority had what each was asked to end. What a minority has is only left over. */
+/** Ends a lease on every member, and gives whether a majority had it. What a minority has is only left over. */
 export function foundByMajority(
   members: readonly Store[],
   end: (member: Store) => Reply<Answer<boolean>>,
