@@ -135,8 +135,8 @@ describe('a decorator above it', () => {
     @oneAtATime('each')
     @transactional
     @Idempotent('pay:{0}')
-    async payEachInLine(_order: string) {
-      return work();
+    async payEachInLine(order: string) {
+      return { ...(await work()), order };
     }
     @around((proceed) => merge(proceed(), NEVER))
     @Idempotent('pay')
@@ -260,10 +260,10 @@ describe('a decorator above it', () => {
     const { payments } = await start();
     commit = () => runs === 2 && refuse();
     const [first, second] = [payments.payEachInLine('a'), failureOf(payments.payEachInLine('b'))];
-    expect([await first, await second]).toEqual([{ run: 1 }, REFUSED]);
+    expect([await first, await second]).toEqual([{ run: 1, order: 'a' }, REFUSED]);
     commit = () => {};
     expect(await failureOf(payments.payEachInLine('b'))).toBeInstanceOf(ResultNotKeptError);
-    expect(await payments.payEachInLine('a')).toEqual({ run: 1 });
+    expect(await payments.payEachInLine('a')).toEqual({ run: 1, order: 'a' });
   });
 
   it('a subscriber that leaves during the commit gets the result on its retry', async () => {
