@@ -1,9 +1,19 @@
 // A transaction that is opened around @Idempotent, by a decorator or an interceptor.
 import { ApolloDriver } from '@nestjs/apollo';
-import { Controller, Get, Injectable, NestInterceptor, Post, Scope, UseInterceptors } from '@nestjs/common';
+import {
+  Controller,
+  Get,
+  Injectable,
+  NestInterceptor,
+  Param,
+  Post,
+  Scope,
+  UseInterceptors,
+} from '@nestjs/common';
 import { APP_INTERCEPTOR, LazyModuleLoader, NestFactory } from '@nestjs/core';
 import { GraphQLModule, Mutation, Query, Resolver } from '@nestjs/graphql';
 import { ClientProxyFactory, MessagePattern, Transport } from '@nestjs/microservices';
+import { SubscribeMessage, WebSocketGateway } from '@nestjs/websockets';
 import { Idempotent, Locked, LockLostError, LockService, ResultNotKeptError } from 'nestjs-locked';
 import {
   concatMap,
@@ -14,13 +24,15 @@ import {
   merge,
   NEVER,
   of,
+  race,
   retry,
   startWith,
   toArray,
 } from 'rxjs';
-import { around, oneAtATime } from '../nest/decorators';
+import { io } from 'socket.io-client';
+import { around, oneAtATime, queues } from '../nest/decorators';
 import { afterTest, eventually, failureOf, gate, logger, moduleOf } from '../nest/harness';
-import { AppSpec, startApp, startContext, useRedis } from '../nest/harness';
+import { AppSpec, send, startApp, startContext, useRedis } from '../nest/harness';
 import { host, reservePort } from '../support/ports';
 import { storedResults } from './helpers';
 
@@ -437,6 +449,88 @@ describe.each(['method', 'class', 'module', 'scoped', 'application'])('an interc
       expect([await pay(), runs]).toEqual(['RESULT_NOT_KEPT', 1]);
     });
   });
+});
+
+describe.each(['route', 'message'])('on a %s that an interceptor times out during the work', (kind) => {
+  async function start() {
+    const [working, finish] = [gate(), gate()];
+    during = () => (working.open(), finish);
+    let impatient = true;
+    const timeUp = () => ((impatient = false), working.then(refuse));
+    @Controller()
+    class Payments {
+      @(kind === 'route' ? Post() : MessagePattern('pay'))
+      @UseInterceptors({
+        intercept: (_, next) => (impatient ? race(next.handle(), timeUp()) : next.handle()),
+      })
+      @transactional
+      @Idempotent('pay')
+      async pay() {
+        return work();
+      }
+    }
+    const spec = { lock: redis.options, controllers: [Payments] };
+    const { http, ask }: any = await (kind === 'route' ? startApp(spec) : startMicroservice(spec));
+    const pay = () => http?.post('/').then(({ body }) => body) ?? ask('pay').catch((error) => error);
+    expect(await pay()).not.toHaveProperty('run');
+    finish.open();
+    return pay;
+  }
+
+  it("a decorator's commit is replayed", async () => {
+    expect(await (await start())()).toEqual({ run: 1 });
+  });
+
+  it("a decorator's failed commit is not replayed as a success", async () => {
+    commit = jest.fn().mockImplementationOnce(refuse);
+    expect(await (await start())()).toMatchObject({ code: 'RESULT_NOT_KEPT' });
+  });
+});
+
+it("a socket that closes during the work does not cost it an interceptor's commit", async () => {
+  @WebSocketGateway()
+  class Payments {
+    left = gate();
+    handleDisconnect() {
+      this.left.open();
+    }
+    @SubscribeMessage('pay')
+    @UseInterceptors(transaction)
+    @Idempotent('pay')
+    async pay() {
+      return work();
+    }
+  }
+  const { app, url } = await startApp({ lock: redis.options, providers: [Payments] });
+  const socket = io(url, { transports: ['websocket'] });
+  afterTest(() => socket.close());
+  during = () => (socket.close(), app.get(Payments).left.then(() => new Promise(setImmediate)));
+  commit = jest.fn();
+  socket.emit('pay');
+  await eventually(async () => expect(await storedResults(redis.server)).toHaveLength(1));
+  expect(commit).toHaveBeenCalledTimes(1);
+});
+
+it('a request that a decorator has queued is not replayed as a success after a lost lock', async () => {
+  @Controller()
+  class Payments {
+    @Post(':order')
+    @oneAtATime('requests')
+    @transactional
+    @Idempotent('pay:{param.order}')
+    async pay(@Param('order') order: string) {
+      return { ...(await work()), order };
+    }
+  }
+  const { http, locks } = await startApp({ lock: redis.options, controllers: [Payments] });
+  const working = gate();
+  const secondQueued = () => (working.open(), eventually(() => expect(queues.requests).toHaveLength(2)));
+  during = jest.fn().mockImplementationOnce(secondQueued).mockImplementationOnce(loseLock(locks));
+  const first = send(http.post('/a').expect(201));
+  await working;
+  await Promise.all([first, http.post('/b').expect(/LOCK_LOST/)]);
+  await eventually(async () => expect(await storedResults(redis.server)).toHaveLength(2));
+  await http.post('/b').expect(410);
 });
 
 it('on a message handler, a decorator sees only the arguments, and need not keep metadata', async () => {

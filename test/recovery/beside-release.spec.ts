@@ -6,7 +6,7 @@ import { hold, now, PATIENT, scenario, sleep, SLACK, timed, until, World } from 
 import { releasedBuild } from '../release/release';
 import { startInstance } from '../support/instance';
 import { startRoute } from '../support/servers';
-import { newsSpread, restart, withoutFailover } from './losses';
+import { newsSpread, restart, TOPOLOGIES, withoutFailover } from './losses';
 
 // Not in a hook, which concurrent tests do not wait for.
 const build = releasedBuild();
@@ -81,7 +81,7 @@ function waitedForFromTheFirst(
       await released.run(open, build, { ttl, ...route.lockOptions });
       await released.run(take, world.key, PATIENT);
       route.refuse();
-      await (await world.homes(topology))[0].restart();
+      await Promise.all((await world.homes(topology)).map((home) => home.restart()));
 
       const enteredAt = await present.withLock(world.key, now, { wait: PATIENT });
       expect((await released.event('told')).at).toBeLessThan(enteredAt);
@@ -89,7 +89,28 @@ function waitedForFromTheFirst(
   );
 }
 
-waitedForFromTheFirst('newer ones', ['single', 'cluster']);
+waitedForFromTheFirst('newer ones', TOPOLOGIES);
+
+scenario('a released instance that joins just before a flush is waited for', ['single'], async (world) => {
+  const server = await world.start();
+  const route: any = world.own(await startRoute(server));
+  const released = world.own(await startInstance());
+  await released.run((context, build) => void context.load(build), build);
+  const present = await world.instance(server, { ttl });
+  const enter = ({ locks, load }, key, wait) => locks.withLock(key, load('./wait').now, { wait });
+  await present.run(enter, world.key, PATIENT);
+
+  // So that it reads of the joining only after the flush, when no greeting can confirm it.
+  present.pause();
+  await released.run(open, build, { ttl, ...route.lockOptions });
+  await released.run(take, world.key, PATIENT);
+  route.refuse();
+  await world.command(server, 'FLUSHALL');
+  present.resume();
+
+  const enteredAt = await present.run(enter, world.key, PATIENT);
+  expect((await released.event('told')).at).toBeLessThan(enteredAt);
+});
 
 waitedForFromTheFirst('after Redis was slow to load its data', ['single'], async (_, server) => {
   for (let key = 0; key < 400; key++) await server.client.set(`other:${key}`, randomBytes(2000));
@@ -130,7 +151,7 @@ scenario(
 scenario('only the release is taken for the release', ['single'], async (world) => {
   const server = await world.start();
   const joined = jest.fn();
-  const watch = new LegacyWatch('lock:~locked:server:', (byUs) => byUs || joined());
+  const watch = new LegacyWatch('lock:~locked:server:', (how) => how === 'unknown' && joined());
   const connection = new Connection(
     { port: server.port },
     {

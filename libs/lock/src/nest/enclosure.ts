@@ -19,54 +19,52 @@ import { alsoStream } from './return-value.js';
 
 const context = new AsyncLocalStorage<Enclosure | undefined>();
 
-/** The calls of one method that are in its outer code. */
-export class Enclosures {
-  /** Those that have not reached the method yet, with their arguments. */
-  readonly arriving = new Map<Enclosure, unknown[]>();
-
-  /** Runs `outerCode`, and holds its answer back until the method's result is stored. */
-  run(outerCode: () => unknown, args?: unknown[]): unknown {
-    const outermost = this.current();
-    const enclosure = outermost ?? new Enclosure(this);
-    if (args) this.arriving.set(enclosure, args);
-    return outermost ? outerCode() : enclosure.run(outerCode);
-  }
-
-  /** The enclosure of a call that has reached the method. A decorator that queues calls starts one in another's context. */
-  arrive(args: unknown[]): Enclosure | undefined {
-    const fits = (each: Enclosure): boolean =>
-      this.arriving.get(each)?.every((argument) => argument === undefined || args.includes(argument)) ===
-      true;
-    const current = this.current();
-    const found = current && fits(current) ? current : (findIn(this.arriving.keys(), fits) ?? current);
-    if (found) this.arriving.delete(found);
-    return found;
-  }
-
-  /** Runs the method itself, whose own calls are new ones. */
-  leave<T>(work: () => T): T {
-    return context.getStore() ? context.run(undefined, work) : work();
-  }
-
-  private current(): Enclosure | undefined {
-    const enclosure = context.getStore();
-    return enclosure?.all === this && enclosure.open ? enclosure : undefined;
-  }
+/** The innermost one that the present call chain has open for `method`. */
+export function currentEnclosure(method: object): Enclosure | undefined {
+  const enclosure = context.getStore();
+  return enclosure?.method === method && enclosure.open ? enclosure : undefined;
 }
 
-/** One call, from where it enters the outer code to where it leaves that code. */
-class Enclosure {
+/** Runs the method itself, whose own calls are new ones. */
+export function outsideEnclosures<T>(work: () => T): T {
+  return context.getStore() ? context.run(undefined, work) : work();
+}
+
+/** A try whose work has returned, and that still holds its lock. */
+interface Returned {
+  readonly key: string;
+  readonly value: unknown;
+  readonly lock: HeldLock;
+  /** Gives the value to the outer code. */
+  answer(value: unknown): void;
+  /** Ends when the result is stored. */
+  readonly outcome: Promise<unknown>;
+}
+
+/** One call, from where it enters a method's decorators or a list of interceptors to where it leaves them. */
+export class Enclosure {
   open = true;
+  /** This one, and those around it. */
+  private readonly layers: Enclosure[];
   /** For each key, how many tries have not been answered. */
   private readonly tries = new Map<string, number>();
   /** For each key whose value has been passed up, tells its try whether that value stands. */
   private readonly verdicts = new Map<string, (stands: boolean) => void>();
-  /** The tries whose values have been passed up. Each ends when its result is stored. */
+  /** The outcomes of the tries that go on even if the caller leaves. */
+  private readonly unstoppable: Promise<unknown>[] = [];
+  /** The outcomes that this one's answer waits for. */
   private readonly storing: Promise<unknown>[] = [];
-  /** The outer code is a stream, and has emitted since then. */
+  /** It is a stream, and has emitted since a value was passed up. */
   private emitted = false;
 
-  constructor(readonly all: Enclosures) {}
+  constructor(
+    readonly method: object,
+    private readonly outer: Enclosure | undefined,
+    /** Called once no try is expected from outside its async context. */
+    private readonly done = (): unknown => undefined,
+  ) {
+    this.layers = [this, ...(outer?.layers ?? [])];
+  }
 
   run(outerCode: () => unknown): unknown {
     let result: unknown;
@@ -85,38 +83,57 @@ class Enclosure {
     return 'subscribe' in (result as object) ? alsoStream(settled) : settled;
   }
 
-  /** Gives what the method's wrapper returns to the outer code. That is the value, while the lock is still held. */
-  answer(manager: LockManager, call: IdempotentCall<unknown>): Promise<unknown> {
-    const { key } = call;
+  /** Runs one try of the method by the outer code, which may make several. */
+  async attempt<T>(key: string, answer: () => Promise<T>): Promise<T> {
     // What made the outer code try again may have been a rollback.
-    this.verdicts.get(key)?.(false);
+    for (const { verdicts } of this.layers) verdicts.get(key)?.(false);
     this.count(key, 1);
+    try {
+      return await answer();
+    } finally {
+      this.count(key, -1);
+    }
+  }
+
+  /** Gives what the method's wrapper returns, where that is no HTTP response. */
+  answer(manager: LockManager, call: IdempotentCall<unknown>): Promise<unknown> {
     return new Promise((answer, fail) => {
-      const remember = async (value: unknown, lock: HeldLock): Promise<KeptResult> => {
-        // The outer code has given up, or it waits for a second try, which waits for this result.
-        if (!this.open || this.tries.get(key)! > 1) return { value };
-        if (lock.loss) return LOST_LOCK;
-        // A copy, since the outer code may change the value, and will do so again on a replay.
-        const kept = decodeResult(encodeResult({ value }));
-        const verdict = new Promise<boolean>((tell) => this.verdicts.set(key, tell));
-        this.storing.push(outcome);
-        answer(value);
-        // A stream need never end.
-        return ((await orAfter(verdict, DEFAULT_WAIT, undefined)) ?? this.emitted) ? kept : FAILED_LATER;
-      };
-      const outcome: Promise<unknown> = idempotent(manager, { ...call, remember }).then(valueOf);
+      const goesOn = (): void => this.layers.forEach(({ unstoppable }) => unstoppable.push(outcome));
+      const outcome: Promise<unknown> = idempotent(manager, {
+        ...call,
+        work: (lock) => (goesOn(), call.work(lock)),
+        remember: (value, lock) => this.passUp({ key: call.key, value, lock, answer, outcome }),
+      }).then(valueOf);
+      if (!call.cancellation) goesOn();
       outcome.then(answer, fail);
-    }).finally(() => this.count(key, -1));
+    });
+  }
+
+  /** Gives what to remember of a value, once the outer code has had it. */
+  async passUp({ key, value, lock, answer, outcome }: Returned): Promise<KeptResult> {
+    // The others have given up, or they wait for a second try, which waits for this result.
+    const waiting = this.layers.filter(({ open, tries }) => open && tries.get(key) === 1);
+    const outermost = waiting.at(-1);
+    if (!outermost) return { value };
+    if (lock.loss) return LOST_LOCK;
+    // A copy, since the outer code may change the value, and will do so again on a replay.
+    const kept = decodeResult(encodeResult({ value }));
+    const verdicts = waiting.map(({ verdicts }) => new Promise<boolean>((tell) => verdicts.set(key, tell)));
+    outermost.storing.push(outcome);
+    answer(value);
+    const all = Promise.all(verdicts).then((each) => each.every(Boolean));
+    // A stream need never end.
+    return ((await orAfter(all, DEFAULT_WAIT, undefined)) ?? outermost.emitted) ? kept : FAILED_LATER;
   }
 
   private count(key: string, change: number): void {
-    this.tries.set(key, (this.tries.get(key) ?? 0) + change);
+    for (const { tries } of this.layers) tries.set(key, (tries.get(key) ?? 0) + change);
   }
 
   /** Each subscription after the first is a new call. */
   private follow(stream: Observable<unknown>): Observable<unknown> {
-    this.all.arriving.delete(this);
-    return defer(() => (this.open ? this : new Enclosure(this.all)).watch(stream));
+    this.done();
+    return defer(() => (this.open ? this : new Enclosure(this.method, this.outer)).watch(stream));
   }
 
   private watch(stream: Observable<unknown>): Observable<unknown> {
@@ -134,8 +151,9 @@ class Enclosure {
       relay.subscribe(subscriber);
       const subscription = context.run(this, () => watched.subscribe(relay));
       const stop = (): void => (this.close(false), subscription.unsubscribe());
-      // A subscriber that leaves during the commit does not keep its outcome from being known.
-      return () => (this.storing.length > 0 ? void Promise.allSettled(this.storing).then(stop) : stop());
+      // Work that goes on after its subscriber has left must still get its commit.
+      return () =>
+        this.unstoppable.length > 0 ? void Promise.allSettled(this.unstoppable).then(stop) : stop();
     });
   }
 
@@ -151,12 +169,7 @@ class Enclosure {
 
   private close(succeeded: boolean): void {
     this.open = false;
-    this.all.arriving.delete(this);
+    this.done();
     for (const tell of this.verdicts.values()) tell(succeeded);
   }
-}
-
-function findIn<T>(all: Iterable<T>, test: (each: T) => boolean): T | undefined {
-  for (const each of all) if (test(each)) return each;
-  return undefined;
 }

@@ -1,7 +1,8 @@
 import { idempotent, type IdempotentOptions, resolveTerms } from '../recipes/idempotent.js';
 import { fingerprintOf } from '../recipes/kept-result.js';
 import { decorate, type Invocation, type Prepare, type Wrapper } from './decorate.js';
-import { Enclosures } from './enclosure.js';
+import { outsideEnclosures } from './enclosure.js';
+import { Enclosures } from './enclosures.js';
 import { compileKey, type KeySource } from './key-template.js';
 import type { AsyncMethodDecorator } from './locked.decorator.js';
 import { answersItself, nextIndex, routeArguments } from './nest-metadata.js';
@@ -53,15 +54,14 @@ export function Idempotent<Args extends unknown[] = []>(
       const record = template.fillDistinct(withKeysUnquoted(invocation, keyHeaders));
       const fingerprint = fingerprintOf(await repeated(invocation));
       const streamed = http && wholeRequest ? StreamedBody.of(http.raw.req) : undefined;
-      const work = async (): Promise<unknown> => enclosures.leave(() => drained(proceed()));
+      const work = async (): Promise<unknown> => outsideEnclosures(() => drained(proceed()));
       const call = { terms, key: record, fingerprint, streamed, cancellation, work };
-      if (!http)
-        return enclosure ? enclosure.answer(manager, call) : valueOf(await idempotent(manager, call));
-      return answerRoute(manager, call, http, {
-        ownResponse,
-        enclosed: enclosure !== undefined,
-        passedError: watchNext(invocation.args, nextAt),
-      });
+      const answer = (): Promise<unknown> => {
+        if (!http) return enclosure?.answer(manager, call) ?? idempotent(manager, call).then(valueOf);
+        const passedError = watchNext(invocation.args, nextAt);
+        return answerRoute(manager, call, http, { ownResponse, enclosure, passedError });
+      };
+      return enclosure?.attempt(record, answer) ?? answer();
     };
     return requeuing(manager, method, wrapper);
   };

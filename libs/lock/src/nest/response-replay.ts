@@ -9,9 +9,9 @@ import {
   FAILED_LATER,
   isAnyStream,
   type KeptResult,
-  LOST_LOCK,
   type SentResponse,
 } from '../recipes/kept-result.js';
+import type { Enclosure } from './enclosure.js';
 import type { HttpCall } from './http-call.js';
 import { valueOf } from './replayed-value.js';
 import { BODY_HEADERS, headersIn, type Recording, ResponseRecorder } from './response-recorder.js';
@@ -26,8 +26,7 @@ interface Handler {
   readonly ownResponse: boolean;
   /** The error that it has passed to `next`, if any. */
   passedError(): unknown;
-  /** It has other people's decorators or interceptors around it. */
-  readonly enclosed: boolean;
+  readonly enclosure: Enclosure | undefined;
 }
 
 /** Gives what the handler's wrapper returns to Nest. */
@@ -35,7 +34,7 @@ export function answerRoute(
   manager: LockManager,
   call: IdempotentCall<unknown>,
   http: HttpCall,
-  { ownResponse, passedError, enclosed }: Handler,
+  { ownResponse, passedError, enclosure }: Handler,
 ): Promise<unknown> {
   const { raw } = http;
   const keys = tries.get(raw) ?? [];
@@ -54,8 +53,8 @@ export function answerRoute(
     const rememberValue = async (value: unknown, lock: HeldLock): Promise<KeptResult> => {
       if (isAnyStream(value)) return A_STREAM;
       // After a timeout, a second try or a loss, no response comes of this value. A replay sends it afresh.
-      if (raw.headersSent || keys.includes(call.key, nextTry)) return { value };
-      if (lock.loss) return enclosed ? LOST_LOCK : { value };
+      if (raw.headersSent || keys.includes(call.key, nextTry) || lock.loss)
+        return enclosure?.passUp({ key: call.key, value, lock, answer, outcome }) ?? { value };
       const { statusCode } = raw;
       recorder.holdUntil(outcome.catch(() => undefined));
       answer(value);

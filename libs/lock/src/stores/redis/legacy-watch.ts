@@ -6,6 +6,9 @@ const CHANGED = '__redis__:invalidate';
 /** Refusals that are worth another try. */
 const PASSING = /^(LOADING|BUSY|MASTERDOWN) /;
 
+/** What has changed the release's record. `'ours'`: a later release has said that it wrote there. */
+export type LegacyChange = 'ours' | 'unknown' | 'flush';
+
 /**
  * Hears of an instance of release 0.1.0 before it can take a lock. That release announces nothing, but it starts by
  * writing its record, and Redis can report that write. Our own writes there are announced just before their report.
@@ -16,7 +19,7 @@ export class LegacyWatch {
   /** `prefix` begins the name of every such record, and is also the channel of our announcements. */
   constructor(
     private readonly prefix: string,
-    private readonly changed: (byUs: boolean) => void,
+    private readonly changed: (how: LegacyChange) => void,
   ) {}
 
   /** Call it before the connection's first SUBSCRIBE. Where Redis refuses, the next greeting finds the release. */
@@ -48,9 +51,11 @@ export class LegacyWatch {
     if (channel === this.prefix) this.writtenByUs.add(name);
     if (channel !== CHANGED) return channel === this.prefix;
     // A flush is reported with no name.
-    if (name === '') return true;
-    this.changed(this.writtenByUs.has(name));
-    this.writtenByUs.clear();
+    if (name === '') this.changed('flush');
+    else {
+      this.changed(this.writtenByUs.has(name) ? 'ours' : 'unknown');
+      this.writtenByUs.clear();
+    }
     return true;
   }
 }

@@ -94,8 +94,9 @@ export class Membership implements Greeted {
           this.roster.hear(announcement);
           if (announcement.began && announcement.instance !== instance.id) this.greetNow();
         },
-        legacyChanged: (byUs) => {
-          if (!byUs) this.roster.suspectLegacy();
+        legacyChanged: (how) => {
+          if (how === 'flush') return this.roster.hearOfFlush();
+          if (how === 'unknown') this.roster.suspectLegacy();
           // Also after our own write, since Redis reports two that come together as one.
           if (!this.state?.legacy && !this.quiet) this.greetNow();
         },

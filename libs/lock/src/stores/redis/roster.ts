@@ -16,6 +16,8 @@ export class Roster {
   private legacy = false;
   /** When release 0.1.0 seemed to join, until a later greeting has shown whether it did. */
   private suspectedAt: number | undefined;
+  /** A flush has wiped out what would show that. */
+  private suspectFlushed = false;
   /** What has been announced since the roster was last read, and when. */
   private readonly announced = new Map<string, { longest: number; at: number }>();
 
@@ -59,6 +61,10 @@ export class Roster {
     this.suspectedAt = now();
   }
 
+  hearOfFlush(): void {
+    this.suspectFlushed = this.suspectedAt !== undefined;
+  }
+
   /** An announcement may have overtaken the answer to a greeting that was sent before it. */
   update({ members, longest, legacy, history }: Welcome, sentAt: number): void {
     this.members = members ?? this.members;
@@ -66,6 +72,7 @@ export class Roster {
     this.longest = longest;
     this.legacy = legacy;
     if ((this.suspectedAt ?? 0) < sentAt) this.suspectedAt = undefined;
+    this.suspectFlushed &&= this.suspectedAt !== undefined;
     this.returning = true;
     this.unsure &&= history.quiet;
     for (const [id, { at }] of this.announced) if (at < sentAt) this.announced.delete(id);
@@ -78,8 +85,9 @@ export class Roster {
     const recalled = createHash('sha256')
       .update(Object.entries(members).map(String).sort().join())
       .digest('base64url');
-    // On a server that has kept running, what seemed a write was the record being deleted or moved.
-    const heardOfLegacy = this.legacy || (this.suspectedAt !== undefined && !sameServer);
+    // On a server that has kept running and was not flushed, what seemed a write was the record being deleted or moved.
+    const heardOfLegacy =
+      this.legacy || this.suspectFlushed || (this.suspectedAt !== undefined && !sameServer);
     const memory: Memory = { heardLongest: this.longest, heardOfLegacy, heard };
     return recalled === onRecord ? memory : { ...memory, members, recalled };
   }

@@ -4,7 +4,7 @@ import { SECOND_CONNECTION_AFTER } from '../../core/time-limits.js';
 import { Connection, type Endpoint } from './connection.js';
 import { isReplyError } from './ioredis.js';
 import type { Announcement } from './greeting.js';
-import { LegacyWatch } from './legacy-watch.js';
+import { type LegacyChange, LegacyWatch } from './legacy-watch.js';
 import type { Context } from './operation.js';
 
 /** A grant, or just the id of a holder that has been revoked. */
@@ -13,8 +13,8 @@ type WakeUp = [id: string, token: string, after: number, name: string] | [id: st
 export interface SubscriberEvents {
   subscribed(): void;
   announced(announcement: Announcement): void;
-  /** The record of release 0.1.0 has been written. `byUs`: a later release has said that it did that. */
-  legacyChanged(byUs: boolean): void;
+  /** The record of release 0.1.0 has changed. */
+  legacyChanged(how: LegacyChange): void;
   /** Whether a grant that followed that local time may be entered without asking again. */
   believes(after: number): boolean;
 }
@@ -34,7 +34,7 @@ export class Subscriber {
     private readonly channels: { readonly own: string; readonly roster: string },
     private readonly events: SubscriberEvents,
   ) {
-    this.legacyWatch = new LegacyWatch(context.names.legacyPrefix, (byUs) => events.legacyChanged(byUs));
+    this.legacyWatch = new LegacyWatch(context.names.legacyPrefix, (how) => events.legacyChanged(how));
     this.connection = new Connection(endpoint, {
       up: (client) => void this.subscribe(client),
       down: () => this.setSince(Infinity),
