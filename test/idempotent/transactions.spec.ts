@@ -319,6 +319,24 @@ describe('a decorator above it', () => {
     expect((await start()).locks.bind(new Cached()).pay).toHaveProperty('clear', clear);
   });
 
+  it('one that binds the method still does', async () => {
+    const bound = (_prototype, _name, { value }: PropertyDescriptor): any => ({
+      configurable: true,
+      get() {
+        return value.bind(this);
+      },
+    });
+    class Bound {
+      @bound
+      @Idempotent('pay')
+      async pay() {
+        return work();
+      }
+    }
+    const { pay } = (await start()).locks.bind(new Bound());
+    expect(await pay()).toEqual({ run: 1 });
+  });
+
   it('is watched in a module that is loaded later', async () => {
     const { app } = await startContext();
     class Later {

@@ -16,7 +16,7 @@ import {
   noteContext,
   restoreHandlers,
 } from './direct-route.js';
-import { encloseInterceptors } from './enclosing.js';
+import { encloseInterceptors } from './enclosing.interceptor.js';
 import { LockService } from './lock.service.js';
 import { limitSubclassRoutes } from './rate-limited.decorator.js';
 import { classRules } from './rules.js';

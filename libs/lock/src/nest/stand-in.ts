@@ -38,8 +38,9 @@ export function encloseDecorators(
   method: Method,
   enclose: Rule['enclose'],
 ): void {
-  const top = Reflect.get(prototype, name) as Method;
-  if (!enclose || leadsTo(top, method)) return;
+  // A decorator that binds the method has made it a getter, which has to stay.
+  const top = Object.getOwnPropertyDescriptor(prototype, name)?.value as Method | undefined;
+  if (!enclose || !top || leadsTo(top, method)) return;
   // Only a request is worth a ticket, which that decorator would see among its arguments.
   const callTop = (call: Call): unknown =>
     passOn(top, transportOf(top) ? call : { ...call, incoming: undefined });

@@ -1,4 +1,4 @@
-// At start-up, opens an enclosure (see enclosure.ts) outside whatever other people have put around a method.
+// Opens an enclosure (see enclosure.ts) around other people's interceptors.
 import type { NestInterceptor } from '@nestjs/common';
 import { type ApplicationConfig, MetadataScanner } from '@nestjs/core';
 import { catchError, type Observable, throwError } from 'rxjs';
