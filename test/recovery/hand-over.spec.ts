@@ -1,5 +1,15 @@
 // One process takes a fixed lease and ends, a worker adopts the lease, and Redis restarts empty.
-import { ALONE, follow, hold, type Holder, outcome, scenario, World } from '../faults/harness';
+import {
+  ALONE,
+  follow,
+  hold,
+  type Holder,
+  outcome,
+  PATIENT,
+  scenario,
+  until,
+  World,
+} from '../faults/harness';
 import { member, restart, TOPOLOGIES, withoutFailover } from './losses';
 
 async function handOver(world: World) {
@@ -49,3 +59,24 @@ scenario('a worker is refused a lease that a restart erased', TOPOLOGIES, async 
   expect(await outcome(adopt(10_000))).toBe('LOCK_LOST');
   expect(await holder.finish()).toBe('done');
 });
+
+scenario(
+  'a lease is not adopted again from a snapshot in which it was still waiting',
+  ['single'],
+  async (world) => {
+    const server = await world.start();
+    const [taker, worker] = await Promise.all([world.service(server), world.service(server)]);
+    const ahead = await worker.acquire(world.key, { ttl: 1000 });
+    const taking = taker.acquire(world.key, { renew: false, ttl: 10_000, wait: PATIENT });
+    await until(async () => (await worker.inspect(world.key)).waiting === 1, 'the taker to queue');
+    await server.client.save();
+    await ahead.release();
+    const { id, signal } = await taking;
+    await (await worker.adopt(world.key, id)).release();
+    await until(() => signal.aborted, 'the taker to hear of the adoption');
+
+    await server.restart({ snapshot: true });
+
+    expect(await outcome(worker.adopt(world.key, id, { wait: PATIENT }))).toBe('LOCK_LOST');
+  },
+);

@@ -142,6 +142,7 @@ export class Caller {
 
   resend(id: string, queue: boolean): Call {
     const claim = this.claims.get(id);
+    claim.mayHaveQueued ||= queue;
     return { client: claim.client, method: 'acquire', key: claim.key, id, args: [claim, queue] };
   }
 
@@ -202,6 +203,8 @@ export class Caller {
     if (kind === 'resend') return this.resend(claim.id, operation.queue);
     const target = { key: claim.key, id: claim.id, method: kind };
     if (kind === 'evict') return { ...target, client, args: [claim.key, claim.id.split('/')[0]] };
-    return { ...target, client: claim.client, args: kind === 'renew' ? [claim, ttl] : [claim] };
+    // Renewing fixes a lease that is not yet fixed with the sender's token, which these claims do not know.
+    const renewed = claim.mayHaveQueued ? { ...claim, fixed: false } : claim;
+    return { ...target, client: claim.client, args: kind === 'renew' ? [renewed, ttl] : [claim] };
   }
 }

@@ -17,7 +17,8 @@ interface Entry {
   readonly id: string;
   readonly limit: number;
   readonly ttl: number;
-  readonly fixed: boolean;
+  /** A waiter is not, until it has taken its grant. */
+  fixed: boolean;
   readonly note: Note | undefined;
   readonly instance: Instance;
 }
@@ -52,6 +53,7 @@ export class MemoryLock {
     const entry = { id, limit, ttl, fixed, note, instance };
     if (!held && this.queue.size === 0 && this.admits(limit)) held = this.grant(entry, ttl);
     if (held) {
+      held.fixed ||= fixed;
       held.deadline = Math.max(held.deadline, now() + ttl);
       return { status: 'granted', token: held.token };
     }
@@ -61,7 +63,7 @@ export class MemoryLock {
       return { status: 'busy', retryAfter: retryIn, retryIn };
     }
     const justJoined = !this.queue.has(id);
-    if (justJoined) this.queue.set(id, entry);
+    if (justJoined) this.queue.set(id, { ...entry, fixed: false });
     return { status: 'queued', justJoined, retryIn };
   }
 

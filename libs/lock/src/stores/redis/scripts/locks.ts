@@ -381,6 +381,7 @@ function actions.acquire(id, op)
     return c.token
   elseif c and c.deadline > 0 then
     if quiet then return QUIET elseif isForced(c) then return FORCED elseif not allows(lock.count) then return AGAIN end
+    c.fixed = c.fixed or op.fixed
     endsAt(c, math.max(c.deadline, now + op.ttl))
     return c.token
   end
@@ -390,7 +391,10 @@ function actions.acquire(id, op)
     if c then return { QUEUED, left } end
     local p = keepPeerAlive(op.ttl)
     p.waiters, lock.waiting = p.waiters + 1, lock.waiting + 1
-    append(lock.queue, newClaim(id, op))
+    -- It becomes fixed, and so open to adoption, only when its sender takes the grant. A snapshot may bring it back.
+    c = newClaim(id, op)
+    c.fixed = false
+    append(lock.queue, c)
     return { FRESH, left }
   end
   if unfinished then return AGAIN end
