@@ -11,7 +11,7 @@ const layer = (folder, forbidden) => ({
     ],
   },
 });
-const outer = ['**/nest/*', '**/cli/*', '**/index.js', '@nestjs/core'];
+const outer = ['**/nest/**', '**/cli/*', '**/index.js', '@nestjs/core'];
 
 export default tseslint.config(
   { ignores: ['**/dist', '.cache', 'coverage'] },
@@ -32,8 +32,8 @@ export default tseslint.config(
       '@typescript-eslint/no-misused-promises': 'error',
     },
   },
-  layer('core', [...outer, '**/stores/**', '**/recipes/*', 'ioredis']),
-  layer('stores', [...outer, '**/recipes/*', '@nestjs/*']),
+  layer('core', [...outer, '**/stores/**', '**/recipes/**', 'ioredis']),
+  layer('stores', [...outer, '**/recipes/**', '@nestjs/*']),
   layer('recipes', [...outer, '**/stores/**', 'ioredis']),
   { files: ['test/**'], rules: { '@typescript-eslint/no-explicit-any': 'off' } },
   { files: ['**/*.{js,cjs,cts}'], rules: { '@typescript-eslint/no-require-imports': 'off' } },

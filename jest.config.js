@@ -1,11 +1,16 @@
+const { readdirSync } = require('node:fs');
 const { availableParallelism } = require('node:os');
+const { scripts } = require('./package.json');
+
+// `npm test` runs every folder that has no command of its own.
+const folders = readdirSync(`${__dirname}/test`, { withFileTypes: true })
+  .filter((entry) => entry.isDirectory() && !scripts[`test:${entry.name}`])
+  .map(({ name }) => name);
 
 module.exports = {
   testEnvironment: 'node',
-  roots: ['<rootDir>/test'],
+  roots: folders.map((name) => `<rootDir>/test/${name}`),
   testRegex: '\\.spec\\.ts$',
-  // These have commands of their own.
-  testPathIgnorePatterns: ['<rootDir>/test/(ops|package|production|providers|recovery|release|slow)/'],
   // Tests mostly wait, but more workers than cores can stall one for long enough to lose a 2 s lease.
   maxWorkers: Math.min(availableParallelism(), 8),
   maxConcurrency: 10,

@@ -1,41 +1,35 @@
-// `npm test [-- jest arguments]`. With one of the flags below it runs that slower suite instead.
+// `npm test [-- jest arguments]`. With `--suite NAME` first, it runs the folder `test/NAME` instead.
+import { existsSync } from 'node:fs';
+import { join } from 'node:path';
 import { findRedisVersion, installHint, VERSIONS } from './lib/server-binaries.mjs';
-import { buildDemo, fail, prepare, runNode } from './setup.mjs';
+import { buildDemo, fail, prepare, root, runNode } from './setup.mjs';
 
-const SUITES = {
-  '--ops': 'test/ops/jest.config.js',
-  '--package': 'test/package/jest.config.js',
-  '--production': 'test/production/jest.config.js',
-  '--providers': 'test/providers/jest.config.js',
-  '--slow': 'test/slow/jest.config.js',
-};
-
-const args = process.argv.slice(2);
-const suite = args.find((arg) => Object.hasOwn(SUITES, arg));
+const jestArgs = process.argv.slice(2);
+const suite = jestArgs[0] === '--suite' ? jestArgs.splice(0, 2)[1] : undefined;
 
 function leaveOut(server, hint) {
   if (process.env.CI === 'true') fail(`CI must run the ${server} tests too. ${hint}`);
   console.log(`${server} was not found, so its tests are left out. ${hint}`);
 }
 
-await prepare();
+/** A suite that needs other settings has a configuration of its own. */
+function selection() {
+  if (!suite) return [];
+  const config = `test/${suite}/jest.config.js`;
+  if (existsSync(join(root, config))) return [`--config=${config}`];
+  return [`--roots=<rootDir>/test/${suite}`];
+}
 
-if (suite === '--providers') {
+await prepare();
+if (!suite || suite === 'package') buildDemo();
+if (!process.env.VALKEY_SERVER) leaveOut('Valkey', installHint('valkey'));
+
+if (suite === 'providers') {
   for (const wanted of VERSIONS) {
     const program = findRedisVersion(wanted);
     if (program) process.env[wanted.variable] = program;
     else leaveOut(`Redis ${wanted.version}`, `Set ${wanted.variable} to the program's path.`);
   }
-} else if (suite !== '--slow') {
-  buildDemo();
 }
-if ((!suite || suite === '--production') && !process.env.VALKEY_SERVER)
-  leaveOut('Valkey', installHint('valkey'));
 
-const jestArgs = args.filter((arg) => arg !== suite);
-process.exitCode = runNode(
-  'node_modules/jest/bin/jest.js',
-  '--config',
-  SUITES[suite] ?? 'jest.config.js',
-  ...jestArgs,
-);
+process.exitCode = runNode('node_modules/jest/bin/jest.js', ...jestArgs, ...selection());

@@ -2,7 +2,7 @@
 // checks on every supported version.
 import 'reflect-metadata';
 import * as nest from '../../libs/lock/src/nest/nest-metadata';
-import * as ioredis from '../../libs/lock/src/stores/redis/ioredis';
+import * as ioredis from '../../libs/lock/src/stores/redis/connection/ioredis';
 import { checkIoredis, checkNestMetadata, checkResolversAndQueues } from '../support/adapter-checks';
 import { useRedis } from './harness';
 

@@ -4,7 +4,6 @@ module.exports = {
   ...base,
   rootDir: '../..',
   roots: ['<rootDir>/test/package'],
-  testPathIgnorePatterns: [],
   // These tests install and compile, so they need cores and time.
   maxWorkers: 1,
   maxConcurrency: 2,

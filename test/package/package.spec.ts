@@ -143,7 +143,7 @@ describe('what the library takes from Nest and ioredis', () => {
       const checks = require(${JSON.stringify(join(root, 'test/support/adapter-checks.js'))});
       const adapter = (path) => require('./node_modules/nestjs-locked/dist/cjs/' + path);
       checks.checkNestMetadata(adapter('nest/nest-metadata.js'), require);
-      checks.checkIoredis(adapter('stores/redis/ioredis.js'), require, ${(await newRedis()).port})
+      checks.checkIoredis(adapter('stores/redis/connection/ioredis.js'), require, ${(await newRedis()).port})
         .then(() => console.log('they fit'));`;
     expect(await run(project.dir, project.node, '--eval', script)).toBe('they fit\n');
   });

@@ -1,5 +1,5 @@
 import { scenario } from '../faults/harness';
-import { doctor, starts } from '../ops/doctor';
+import { doctor, starts } from '../cli/doctor';
 import { SCRIPTS } from '../support/gateway';
 import { RENTED } from './kinds';
 

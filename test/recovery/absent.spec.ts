@@ -6,7 +6,7 @@ import { TOPOLOGIES, withFailover, withoutFailover } from './losses';
 /** Long enough that a short pause would end while the holder is still inside. */
 const ttl = 7000;
 
-// test/faults/restart.spec.ts has this on the other topologies.
+// test/faults/restarts/restart.spec.ts has this on the other topologies.
 scenario(
   'a holder that is cut off during a restart is told before the next enters',
   ['sentinel'],

@@ -1,7 +1,7 @@
 // Instances of release 0.1.0 are on no roster, so beside them a quiet period lasts as long as a lease.
 import { randomBytes } from 'node:crypto';
-import { Connection } from '../../libs/lock/src/stores/redis/connection';
-import { LegacyWatch } from '../../libs/lock/src/stores/redis/legacy-watch';
+import { Connection } from '../../libs/lock/src/stores/redis/connection/connection';
+import { LegacyWatch } from '../../libs/lock/src/stores/redis/recovery/legacy-watch';
 import { hold, now, PATIENT, scenario, sleep, SLACK, timed, until, World } from '../faults/harness';
 import { releasedBuild } from '../release/release';
 import { startInstance } from '../support/instance';

@@ -1,5 +1,5 @@
-import { Connection } from '../../libs/lock/src/stores/redis/connection';
-import { LeftoverScan } from '../../libs/lock/src/stores/redis/leftover-scan';
+import { Connection } from '../../libs/lock/src/stores/redis/connection/connection';
+import { LeftoverScan } from '../../libs/lock/src/stores/redis/cleanup/leftover-scan';
 import { Names } from '../../libs/lock/src/stores/redis/names';
 import { scenario, until } from '../faults/harness';
 

@@ -1,4 +1,4 @@
-import { compileExamples, pagesIn } from '../examples';
+import { compileExamples, pagesIn } from '../docs/examples';
 import { releasedSource } from './release';
 
 it("the examples in the release's manual compile against the present types", () => {

@@ -1,7 +1,7 @@
 import { execFileSync } from 'node:child_process';
 import { existsSync, mkdirSync, mkdtempSync, renameSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
-import { root } from '../examples';
+import { root } from '../docs/examples';
 
 /** Release 0.1.0. */
 const COMMIT = '69c4eb355a394b944f5b7580c8041b228d8c435a';

@@ -1,6 +1,6 @@
 import { Cluster } from 'ioredis';
 import { LockService } from '../nest/lock.service.js';
-import { fromUrl } from '../stores/redis/target.js';
+import { fromUrl } from '../stores/redis/connection/target.js';
 import type { LockModuleOptions } from '../nest/module-options.js';
 
 export interface Place {

@@ -1,6 +1,6 @@
 // How a decorated method finds the manager of its application.
 import type { LockManager } from '../core/lock-manager.js';
-import { classRules, type DecoratedMethod } from './rules.js';
+import { classRules, type DecoratedMethod } from './decorators/rules.js';
 
 /** The injection token, and the property under which an instance keeps what it was given. */
 export const LOCK_MANAGER = Symbol.for('nestjs-locked (is LockModule.forRoot() imported?)');

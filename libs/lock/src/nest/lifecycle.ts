@@ -8,19 +8,19 @@ import {
 } from '@nestjs/common';
 import { ApplicationConfig, HttpAdapterHost, MetadataScanner, ModulesContainer } from '@nestjs/core';
 import { bind, bindOnDemand, type Injected, LOCK_MANAGER, MOCKED } from './binding.js';
-import { findSchedulers } from './cron-ticks.js';
+import { findSchedulers } from './jobs/cron-ticks.js';
 import {
   bypassInterceptor,
   decoratedChain,
   meetInterceptors,
   noteContext,
   restoreHandlers,
-} from './direct-route.js';
-import { encloseInterceptors } from './enclosing.interceptor.js';
+} from './request/direct-route.js';
+import { encloseInterceptors } from './transactions/enclosing.interceptor.js';
 import { LockService } from './lock.service.js';
-import { limitSubclassRoutes } from './rate-limited.decorator.js';
-import { classRules } from './rules.js';
-import { addOverrideEntries } from './schedule.js';
+import { limitSubclassRoutes } from './decorators/rate-limited.decorator.js';
+import { classRules } from './decorators/rules.js';
+import { addOverrideEntries } from './jobs/schedule.js';
 import { documentResponses } from './swagger.js';
 
 type Module = ModulesContainer extends Map<string, infer Each> ? Each : never;

@@ -2,10 +2,10 @@ import { ConfigurableModuleBuilder, Global, Module } from '@nestjs/common';
 import { type Injected, LOCK_MANAGER, MOCKED } from './binding.js';
 import { LockLifecycle } from './lifecycle.js';
 import { LockHealthIndicator } from './lock.health.js';
-import { LockInterceptor } from './lock.interceptor.js';
+import { LockInterceptor } from './request/lock.interceptor.js';
 import { LockService } from './lock.service.js';
 import type { LockModuleOptions } from './module-options.js';
-import { RequestLimitGuard } from './request-limit.guard.js';
+import { RequestLimitGuard } from './request/request-limit.guard.js';
 
 const { ConfigurableModuleClass, MODULE_OPTIONS_TOKEN } = new ConfigurableModuleBuilder<LockModuleOptions>({
   moduleName: 'Lock',

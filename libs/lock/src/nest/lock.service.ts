@@ -7,16 +7,16 @@ import { type Labelled, labelOf, type LockOptions, resolveSettings } from '../co
 import type { JobState, RateLimitResult } from '../core/recipe-store.js';
 import type { LockState } from '../core/store.js';
 import { duration, keyList, knownOptions, oneKey, refuse, wellFormed } from '../core/values.js';
-import { idempotent, type IdempotentOptions, resolveTerms } from '../recipes/idempotent.js';
-import { inspectJob, listJobs } from '../recipes/job-runs.js';
-import { fingerprintOf } from '../recipes/kept-result.js';
+import { idempotent, type IdempotentOptions, resolveTerms } from '../recipes/idempotent/idempotent.js';
+import { inspectJob, listJobs } from '../recipes/jobs/job-runs.js';
+import { fingerprintOf } from '../recipes/idempotent/kept-result.js';
 import { Campaign, type Leadership } from '../recipes/leader.js';
-import { rateLimit, type RateLimitOptions, resetRateLimit } from '../recipes/rate-limit.js';
-import { periodicTurn, runOnce, type RunOnceOptions, type RunOnceResult } from '../recipes/run-once.js';
+import { rateLimit, type RateLimitOptions, resetRateLimit } from '../recipes/limits/rate-limit.js';
+import { periodicTurn, runOnce, type RunOnceOptions, type RunOnceResult } from '../recipes/jobs/run-once.js';
 import { bind } from './binding.js';
 import { createManager, type LockModuleOptions } from './module-options.js';
-import { valueOf } from './replayed-value.js';
-import { drained } from './return-value.js';
+import { valueOf } from './replay/replayed-value.js';
+import { drained } from './decorators/return-value.js';
 
 /** One key, or several that are taken all or none. */
 export type LockKey = string | readonly string[];

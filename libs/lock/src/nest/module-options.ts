@@ -6,9 +6,9 @@ import { DEFAULT_NAMES, DEFAULTS, type LockDefaults, resolveSettings } from '../
 import type { LockStore } from '../core/recipe-store.js';
 import { type Duration, flag, refuse, wellFormed } from '../core/values.js';
 import { Quorum } from '../stores/quorum/quorum.js';
-import type { Credentials } from '../stores/redis/connection.js';
+import type { Credentials } from '../stores/redis/connection/connection.js';
 import { RedisStore } from '../stores/redis/redis-store.js';
-import { type RedisTarget, resolveTarget } from '../stores/redis/target.js';
+import { type RedisTarget, resolveTarget } from '../stores/redis/connection/target.js';
 import { openTelemetry } from './optional.cjs';
 
 /** Give exactly one of `redis`, `quorum` and `store`. */

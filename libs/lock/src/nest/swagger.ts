@@ -7,7 +7,7 @@ import {
   setApiParameters,
   setApiResponses,
 } from './nest-metadata.js';
-import { methodRules } from './rules.js';
+import { methodRules } from './decorators/rules.js';
 
 const HEADERS = { 'Retry-After': { description: 'Seconds to wait', schema: { type: 'integer' } } };
 

@@ -12,18 +12,18 @@ import type {
 } from '../../core/store.js';
 import { answer, failure, publicId, type Reply, type ClaimStatus, type Store } from '../../core/store.js';
 import { DEFAULT_WAIT, GRACE, OUT_OF_TOUCH, RETRY_SOON } from '../../core/time-limits.js';
-import { scanPage } from './leftover-scan.js';
-import * as operations from './lock-operations.js';
+import { scanPage } from './cleanup/leftover-scan.js';
+import * as operations from './features/lock-operations.js';
 import { Monitor } from './monitor.js';
 import { Names } from './names.js';
-import type { Context, Operation, Pending, RedisSettings } from './operation.js';
-import { RedisJobs } from './redis-jobs.js';
-import { RedisRates } from './redis-rates.js';
-import { RedisResults } from './redis-results.js';
+import type { Context, Operation, Pending, RedisSettings } from './batching/operation.js';
+import { RedisJobs } from './features/redis-jobs.js';
+import { RedisRates } from './features/redis-rates.js';
+import { RedisResults } from './features/redis-results.js';
 import { SetupError } from './setup-error.js';
-import { Sweeper } from './sweeper.js';
-import type { Target } from './target.js';
-import type { Topology } from './topology.js';
+import { Sweeper } from './cleanup/sweeper.js';
+import type { Target } from './connection/target.js';
+import type { Topology } from './topology/topology.js';
 
 const NOT_CONNECTED = new Error('not connected yet');
 

@@ -9,20 +9,20 @@ import {
   REPLICA_WAIT,
   RETRY_LATER,
 } from '../../core/time-limits.js';
-import type { Header } from './batch.js';
-import type { BatchServer, Verdict } from './batch-server.js';
-import { Batcher } from './batcher.js';
-import type { Connection, Endpoint } from './connection.js';
-import { Membership } from './membership.js';
-import type { Context, Operation, Pending } from './operation.js';
-import type { Placement } from './placement.js';
-import { partOfCluster, readInfo } from './probe.js';
-import { ReplicaCheck } from './replica-check.js';
+import type { Header } from './batching/batch.js';
+import type { BatchServer, Verdict } from './batching/batch-server.js';
+import { Batcher } from './batching/batcher.js';
+import type { Connection, Endpoint } from './connection/connection.js';
+import { Membership } from './recovery/membership.js';
+import type { Context, Operation, Pending } from './batching/operation.js';
+import type { Placement } from './topology/placement.js';
+import { partOfCluster, readInfo } from './connection/probe.js';
+import { ReplicaCheck } from './features/replica-check.js';
 import { JOBS } from './scripts/jobs.js';
 import { LOCKS } from './scripts/locks.js';
 import { BatchState, Mode, type Script } from './scripts/script.js';
-import { type Seal, Seals } from './seals.js';
-import { Trust } from './trust.js';
+import { type Seal, Seals } from './recovery/seals.js';
+import { Trust } from './topology/trust.js';
 
 export const QUIET = new Error(
   'Redis started or lost data just now, and grants nothing until earlier leases are accounted for',

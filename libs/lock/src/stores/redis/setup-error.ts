@@ -1,4 +1,4 @@
-import { isReplyError } from './ioredis.js';
+import { isReplyError } from './connection/ioredis.js';
 
 /** A fault in the configuration, which no retry mends. */
 export class SetupError extends Error {

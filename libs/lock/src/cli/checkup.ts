@@ -1,0 +1,211 @@
+// Judges a Redis for the command line. It tries what start-up tries, but joins no roster and leaves no key behind.
+import { orAfter } from '../core/clock.js';
+import { describe } from '../core/log.js';
+import { DEFAULT_WAIT } from '../core/time-limits.js';
+import { Connection } from '../stores/redis/connection/connection.js';
+import { evictionRisk } from '../stores/redis/connection/eviction.js';
+import { sendGreeting } from '../stores/redis/recovery/greeting.js';
+import { isReplyError } from '../stores/redis/connection/ioredis.js';
+import { scanPage } from '../stores/redis/cleanup/leftover-scan.js';
+import type { Names, Records } from '../stores/redis/names.js';
+import { type FailoverSign, type Info, probe, readInfo } from '../stores/redis/connection/probe.js';
+import { newName } from '../stores/redis/recovery/recognizer.js';
+import { GREET } from '../stores/redis/scripts/greet.js';
+import type { Server } from '../stores/redis/server.js';
+import { setupError } from '../stores/redis/setup-error.js';
+
+export interface Finding {
+  readonly check:
+    | 'connection'
+    | 'version'
+    | 'topology'
+    | 'eviction'
+    | 'permissions'
+    | 'wake-ups'
+    | 'failover'
+    | 'instances';
+  /** With a `warn`, locks work but something is weaker. */
+  readonly status: 'ok' | 'warn' | 'fail';
+  readonly text: string;
+  readonly fix?: string;
+  /** It is no fault of the set-up, and may pass by itself. */
+  readonly passing?: boolean;
+}
+
+export interface Member {
+  readonly id: string;
+  readonly unseenFor: number;
+  /** The quiet period waits for it. */
+  readonly awaited: boolean;
+}
+
+export interface Checkup {
+  readonly findings: Finding[];
+  readonly info?: Info;
+  /** Several shards are behind its address. */
+  readonly sharded?: boolean;
+  /** Set if the checks ran to their end. `legacy`: release 0.1.0, which is on no roster, uses it too. */
+  readonly roster?: { readonly members: Member[]; readonly legacy: boolean };
+}
+
+const SIGNS: Record<FailoverSign, string> = {
+  'info-in-script': 'noticed by the lock script, which reads the replication id',
+  'info-behind': 'noticed by an INFO that follows each batch',
+  'script-cache': 'noticed by the script cache, which a promoted replica does not have',
+  replica: 'leaves no sign, so each grant waits until a replica has it',
+};
+
+export async function checkServer(server: Server, names: Names, allowEviction: boolean): Promise<Checkup> {
+  const { connection, placement } = server;
+  const [legacyRecord, spare] = [placement.localName(names.legacyRecord)!, placement.localName(names.probe)!];
+  const findings: Finding[] = [];
+  try {
+    const obstacle = server.obstacle();
+    if (obstacle) throw obstacle;
+    const info = await readInfo(connection);
+    findings.push(version(info), eviction(info, allowEviction));
+    if (info?.role === 'slave') {
+      const fix = 'Give the address of its primary';
+      return {
+        info,
+        findings: [
+          ...findings,
+          { check: 'topology', status: 'fail', text: 'a replica, which takes no writes', fix },
+        ],
+      };
+    }
+    const { sign, sharded } = await probe(connection, names, spare, placement.cluster !== undefined);
+    const fields = await tryGreeting(connection, names.records(legacyRecord), sign);
+    const [seconds] = (await connection.call('time')) as string[];
+    findings.push(await permissions(connection, names, info), await wakeUps(connection, names, spare));
+    findings.push({ check: 'failover', status: 'ok', text: SIGNS[sign] });
+    return { findings, info, sharded, roster: rosterOf(fields, Number(seconds) * 1000) };
+  } catch (error) {
+    return { findings: [...findings, faultOf(error as Error, names)] };
+  }
+}
+
+export function faultOf(error: Error, names: Names): Finding {
+  const fault = setupError(error);
+  const text = describe(fault ?? error).replace(/^nestjs-locked: /, '');
+  const failed = (check: Finding['check'], fix?: string): Finding => ({ check, status: 'fail', text, fix });
+  if (!fault)
+    return {
+      ...failed('connection', 'Check the address, that Redis is up, and that this host can reach it'),
+      passing: true,
+    };
+  if (text.includes('lacks a permission')) return failed('permissions', aclFix(names));
+  if (text.includes('certificate'))
+    return failed('connection', 'For this command, give that certificate with --ca');
+  // The other faults of a set-up say their own fix.
+  return failed(text.includes('failover') ? 'failover' : text.includes('Lua') ? 'version' : 'connection');
+}
+
+function aclFix({ prefix }: Names): string {
+  return `Give the Redis user these ACL rules: ~${prefix}* &${prefix}* +@all -@dangerous +info`;
+}
+
+function version({ valkey_version: valkey, redis_version: redis }: Info = {}): Finding {
+  return {
+    check: 'version',
+    status: 'ok',
+    text: valkey ? `Valkey ${valkey}` : redis ? `Redis ${redis}` : 'not told',
+  };
+}
+
+function eviction(info: Info = {}, allowed: boolean): Finding {
+  const check = 'eviction';
+  const policy = info.maxmemory_policy;
+  const fix = 'Set maxmemory-policy to noeviction or a volatile-* policy';
+  if (!policy)
+    return { check, status: 'warn', text: 'the server does not tell its policy, so check it yourself', fix };
+  if (!evictionRisk(info))
+    return {
+      check,
+      status: 'ok',
+      text: policy.startsWith('allkeys-') ? `${policy}, safe while no maxmemory is set` : policy,
+    };
+  return { check, status: allowed ? 'warn' : 'fail', text: `${policy} may evict a held lock`, fix };
+}
+
+/** Uses the commands that a greeting needs, and gives the record. The script expects no real history, so it only reads. */
+async function tryGreeting(
+  connection: Connection,
+  records: Records,
+  sign: FailoverSign,
+): Promise<Record<string, string>> {
+  await sendGreeting(connection, records, { expected: 'none' });
+  if (sign === 'script-cache') {
+    await connection.call('script', ['exists', GREET.sha]);
+    await connection.call('script', ['load', GREET.text]);
+  }
+  return (await connection.call('hgetall', [records.record])) as Record<string, string>;
+}
+
+function rosterOf(record: Record<string, string>, time: number): Checkup['roster'] {
+  const members = Object.entries(record).flatMap(([name, entry]) => {
+    const [, seenAt, awaited] = entry.split(' ');
+    if (!name.startsWith('m:')) return [];
+    return {
+      id: name.slice(2),
+      unseenFor: time - Number(seenAt),
+      awaited: record.quiet === '1' && awaited === '1',
+    };
+  });
+  // Only that release leaves these fields without a space at the end.
+  const legacyUntil = [record.state1, record.canary1].map(
+    (text = '') => /"longestUntil":(\d+).*\}$/.exec(text)?.[1],
+  );
+  return { members, legacy: [record.legacyUntil, ...legacyUntil].some((until) => Number(until) > time) };
+}
+
+async function permissions(connection: Connection, names: Names, info: Info | undefined): Promise<Finding> {
+  const noScan = await isRefused(scanPage(connection, '0', names.pattern('')));
+  const lacks = [
+    ...(info ? [] : ['without INFO, the eviction policy cannot be checked']),
+    ...(noScan ? ['without SCAN, locks cannot be listed'] : []),
+  ];
+  return lacks.length > 0
+    ? { check: 'permissions', status: 'warn', text: lacks.join('; '), fix: aclFix(names) }
+    : { check: 'permissions', status: 'ok', text: 'the lock script runs, and so do INFO and SCAN' };
+}
+
+/** Has a script publish a message, as a hand-over does, on a channel that no instance hears. */
+async function wakeUps(connection: Connection, names: Names, key: string): Promise<Finding> {
+  const channel = names.channel(`doctor:${newName()}`);
+  const { client } = connection;
+  if (!client) throw connection.cause;
+  let listener: Connection | undefined;
+  const attempt = new Promise<string | undefined>((resolve, reject) => {
+    const publish = `return redis.call('PUBLISH', ARGV[1], '')`;
+    const send = async (): Promise<void> => {
+      if (await isRefused(listener!.call('subscribe', [channel]))) resolve('SUBSCRIBE is refused');
+      else if (await isRefused(connection.call('eval', [publish, 1, key, channel])))
+        resolve("a script's PUBLISH is refused");
+    };
+    listener = new Connection(client.options, {
+      up: (subscribed) => {
+        subscribed.on('message', () => resolve(undefined));
+        send().catch(reject);
+      },
+    });
+  });
+  const trouble = await orAfter(attempt, DEFAULT_WAIT, 'a message did not arrive').finally(() =>
+    listener?.close(),
+  );
+  if (!trouble) return { check: 'wake-ups', status: 'ok', text: 'they arrive' };
+  const fix = `Where the server allows it, let the user subscribe and publish on ${names.channel('*')}`;
+  return {
+    check: 'wake-ups',
+    status: 'warn',
+    text: `${trouble}, so waiters poll and hand-overs are slower`,
+    fix,
+  };
+}
+
+function isRefused(call: Promise<unknown>): Promise<boolean> {
+  return call.then(
+    () => false,
+    (error: unknown) => isReplyError(error) || Promise.reject(error),
+  );
+}

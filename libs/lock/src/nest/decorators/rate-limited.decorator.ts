@@ -1,0 +1,165 @@
+import { finished } from 'node:stream';
+import { MetadataScanner } from '@nestjs/core';
+import { Alarm } from '../../core/clock.js';
+import { RateLimitError } from '../../core/errors.js';
+import type { LockManager } from '../../core/lock-manager.js';
+import { DEFAULT_WAIT } from '../../core/time-limits.js';
+import { refuse } from '../../core/values.js';
+import {
+  costWithin,
+  Count,
+  RATE_OPTIONS,
+  type RateLimitOptions,
+  resolveRate,
+} from '../../recipes/limits/rate-limit.js';
+import { decorate, type Invocation, type Wrapper } from './decorate.js';
+import { incomingOf } from '../request/incoming.js';
+import { compileKey, type KeySource, readsRequest } from '../keys/key-template.js';
+import type { AsyncMethodDecorator } from './locked.decorator.js';
+import { routeArguments, transportOf } from '../nest-metadata.js';
+import { ASTRAY, BadKeyException } from '../keys/placeholder.js';
+import { requeuing } from '../jobs/queue-worker.js';
+import { countsRequests, rawArguments } from '../request/request-counting.js';
+import { handlerOf, type HostedMethod, needsRequest, type RequestCounter } from './rules.js';
+import { UNAVAILABLE } from '../swagger.js';
+
+/** The options of `@RateLimited`. */
+export interface RateLimitedOptions<Args extends unknown[] = never[]> extends Omit<RateLimitOptions, 'cost'> {
+  /**
+   * `'requests'` counts before every guard and pipe, on the raw request. `'calls'` counts when the method is called.
+   * By default, a key with the caller's address counts requests, and any other counts calls.
+   */
+  counts?: 'requests' | 'calls';
+  /** How much of the limit a call uses, or a function of the method's arguments that gives it. Default 1. */
+  cost?: number | ((...args: Args) => number);
+}
+
+const LIMITED = { 429: 'Too many requests' };
+
+/** On a class, the limits that are declared for all its routes. On a route, those of them that it has been given. */
+const CLASS_LIMITS = 'nestjs-locked:class-limits';
+
+type Class = abstract new (...args: never[]) => unknown;
+type ClassLimit = ReturnType<typeof decorate>;
+
+/**
+ * Allows at most `limit` calls for each key in any window of `per`, across all instances. Keys are as in `@Locked`.
+ * On a controller, it limits all its routes together, and those of its subclasses.
+ */
+export function RateLimited<Args extends unknown[] = []>(
+  key: KeySource<Args, string>,
+  options: RateLimitedOptions<Args>,
+): ((controller: Class) => void) & AsyncMethodDecorator<Args> {
+  const responses = options?.onUnavailable === 'allow' ? LIMITED : { ...LIMITED, ...UNAVAILABLE };
+  const prepare = (manager: LockManager, method: HostedMethod): Wrapper =>
+    limiter(manager, method, key, options as RateLimitedOptions<unknown[]>);
+  return (target: object, name?: string | symbol, descriptor?: PropertyDescriptor) => {
+    const onClass = name === undefined;
+    const limit = decorate('RateLimited', responses, prepare, {
+      needsRequest: onClass || /requests/i.test(options?.counts ?? '') || readsRequest(key),
+      onlyRequests: onClass,
+    });
+    if (onClass) limitClass(target as Class, limit);
+    else limit(target, name, descriptor);
+  };
+}
+
+function limitClass(controller: Class, limit: ClassLimit): void {
+  if (routesOf(controller.prototype as object).length === 0) {
+    throw new TypeError(
+      `nestjs-locked: @RateLimited on a class limits its routes, and ${controller.name} has none`,
+    );
+  }
+  noteLimit(controller, limit);
+  limitRoutes(controller.prototype as object, limit);
+}
+
+/** A subclass inherits a class's limits, as it does its guards. No decorator runs when it is declared. */
+export function limitSubclassRoutes(type: { prototype: unknown }): void {
+  for (const limit of limitsOf(type)) limitRoutes(type.prototype as object, limit);
+}
+
+/** An inherited route gets a method of its own, which leaves the base class as it is. */
+function limitRoutes(prototype: object, limit: ClassLimit): void {
+  for (const name of routesOf(prototype)) {
+    const descriptor = { value: Reflect.get(prototype, name) as object, writable: true, configurable: true };
+    if (limitsOf(descriptor.value).includes(limit)) continue;
+    limit(prototype, name, descriptor);
+    noteLimit(descriptor.value, limit);
+    Object.defineProperty(prototype, name, descriptor);
+  }
+}
+
+function routesOf(prototype: object): string[] {
+  return new MetadataScanner()
+    .getAllMethodNames(prototype)
+    .filter((name) => transportOf(Reflect.get(prototype, name) as object));
+}
+
+function limitsOf(target: object): ClassLimit[] {
+  return (Reflect.getMetadata(CLASS_LIMITS, target) as ClassLimit[] | undefined) ?? [];
+}
+
+function noteLimit(target: object, limit: ClassLimit): void {
+  Reflect.defineMetadata(CLASS_LIMITS, [...limitsOf(target), limit], target);
+}
+
+function limiter(
+  manager: LockManager,
+  method: HostedMethod,
+  key: unknown,
+  options: RateLimitedOptions<unknown[]>,
+): Wrapper {
+  manager.recipes('rateLimit');
+  const costOf = typeof options?.cost === 'function' ? options.cost : undefined;
+  const fixed = (costOf ? { ...options, cost: 1 } : options) as RateLimitOptions;
+  const rate = resolveRate(fixed, method.label, [...RATE_OPTIONS, 'counts']);
+  const template = compileKey(key, method);
+  const early = countsRequests(options.counts, template, method);
+  const routed = routeArguments(method.prototype, method.name);
+
+  function cost(args: unknown[]): number {
+    if (!costOf) return rate.cost;
+    const given = costOf(...args);
+    const wanted = `a whole number from 0 to ${rate.limit}`;
+    const checked = costWithin(rate.limit, given);
+    if (checked === undefined && routed.length > 0)
+      throw new BadKeyException(`The cost of the request must be ${wanted}`);
+    return checked ?? refuse('cost', given, wanted);
+  }
+
+  async function count(call: Pick<Invocation, 'args' | 'request' | 'http'>): Promise<Count> {
+    const filled = template.fill(call);
+    const counted = new Count(manager, filled, { ...rate, cost: cost(call.args) });
+    const result = await counted.ask();
+    call.http?.setRateHeaders(rate.limit, result);
+    if (!result.allowed) throw new RateLimitError(filled, result.retryAfter);
+    return counted;
+  }
+
+  const countRequest: RequestCounter = async (context) => {
+    const { request, http } = incomingOf(context);
+    const counted = await count({ args: rawArguments(routed, context, request), request, http });
+    if (counted.crowded && http) finished(http.raw, () => counted.keep());
+    // GraphQL gives no sign when a guard has turned the call away.
+    else if (counted.crowded) new Alarm(() => counted.keep(), false).in(2 * DEFAULT_WAIT);
+    return () => counted.takeBack();
+  };
+
+  const wrapper: Wrapper = async (call) => {
+    if (early && call.counted) return call.proceed();
+    if (early && call.astray && needsRequest(handlerOf(method)))
+      throw new TypeError(
+        `nestjs-locked: @RateLimited on ${method.label} would count twice, since ${ASTRAY}`,
+      );
+    const counted = await count(call);
+    call.onRefusal(() => counted.takeBack());
+    try {
+      return await call.proceed();
+    } finally {
+      // A refusal is told only once this has thrown.
+      if (counted.crowded) setImmediate(() => counted.keep());
+    }
+  };
+  return early ? Object.assign(wrapper, { countRequest }) : requeuing(manager, method, wrapper);
+}

@@ -1,0 +1,79 @@
+import { keyFits, keyList, oneKey, refuse } from '../../core/values.js';
+import { routeArguments, transportOf } from '../nest-metadata.js';
+import {
+  BadKeyException,
+  isRequestPlaceholder,
+  type KeyInput,
+  kindOf,
+  placeholder,
+  type PlaceholderKind,
+} from './placeholder.js';
+import { type DecoratedMethod, handlerOf } from '../decorators/rules.js';
+
+/** A key or template such as `'order:{param.id}'`, several of them, or a function of the method's arguments. */
+export type KeySource<Args extends unknown[], Key = string | readonly string[]> =
+  Key | ((...args: Args) => Key);
+
+/** The source of one key, checked against its method. */
+export interface KeyTemplate {
+  /** What its placeholders read. For a function, what the parameters that it declares would give it. */
+  readonly kinds: ReadonlySet<PlaceholderKind>;
+  fill(input: KeyInput): string;
+  /** The key, with a suffix by which different values differ even where they read the same once joined. */
+  fillDistinct(input: KeyInput): string;
+}
+
+const PIECES = /(\{\{|\}\}|\{[^{}]*\}|[{}])/;
+
+/** Whether it has `{user.x}`, `{header.x}` or `{ip}`. This can be asked before the method is complete. */
+export function readsRequest(source: unknown): boolean {
+  const pieces = [source].flat().flatMap((key) => (typeof key === 'string' ? key.split(PIECES) : []));
+  return pieces.some((piece) => piece.startsWith('{') && isRequestPlaceholder(piece));
+}
+
+/** Gives the function from a call to its keys. */
+export function compileKeys(source: unknown, method: DecoratedMethod): (input: KeyInput) => string[] {
+  if (typeof source === 'function') {
+    const checked = lengthCheck(method);
+    return ({ args }) => keyList(checked(source(...args)));
+  }
+  const all = keyList(source).map((template) => compileKey(template, method));
+  if (all.length === 1) return (input) => [all[0].fill(input)];
+  return (input) => keyList(all.map(({ fill }) => fill(input)));
+}
+
+export function compileKey(source: unknown, method: DecoratedMethod): KeyTemplate {
+  const routed = routeArguments(method.prototype, method.name);
+  const checked = lengthCheck(method);
+  if (typeof source === 'function') {
+    const fill = ({ args }: KeyInput): string => oneKey(checked(source(...args)));
+    const kinds = routed.filter(({ index }) => index < source.length).map((argument) => kindOf(argument));
+    return { kinds: new Set(kinds), fill, fillDistinct: fill };
+  }
+  const pieces = oneKey(source)
+    .split(PIECES)
+    .map((piece) => {
+      if (piece === '{{' || piece === '}}') return piece[0];
+      if (piece === '{' || piece === '}')
+        refuse('key', source, 'a template with paired braces; write {{ or }} for a brace');
+      return piece.startsWith('{') ? placeholder(piece, method, routed) : piece;
+    });
+  const kinds = new Set(pieces.flatMap((piece) => (typeof piece === 'string' ? [] : piece.kind)));
+  const parts = (input: KeyInput): string[] =>
+    pieces.map((piece) => (typeof piece === 'string' ? piece : piece.fill(input)));
+  const join = (all: string[]): string => oneKey(checked(all.join('')));
+  const withLengths = (all: string[]): string =>
+    all.length > 1 ? `${join(all)}#${all.map(({ length }) => length).join('.')}` : join(all);
+  return { kinds, fill: (input) => join(parts(input)), fillDistinct: (input) => withLengths(parts(input)) };
+}
+
+/** On a handler, a key that is too long is the client's doing. */
+function lengthCheck(method: DecoratedMethod): (keys: unknown) => unknown {
+  const handles = routeArguments(method.prototype, method.name).length > 0 || transportOf(handlerOf(method));
+  const tooLong = (key: unknown): boolean => typeof key === 'string' && !keyFits(key);
+  return (keys) => {
+    if (handles && (Array.isArray(keys) ? keys.some(tooLong) : tooLong(keys)))
+      throw new BadKeyException('A value in the request is too long');
+    return keys;
+  };
+}

@@ -1,0 +1,187 @@
+import { BadRequestException, UnauthorizedException } from '@nestjs/common';
+import { clientAddress } from './client-address.js';
+import type { FrameworkRequest } from '../request/incoming.js';
+import { type RouteArgument, transportOf } from '../nest-metadata.js';
+import { type DecoratedMethod, handlerOf } from '../decorators/rules.js';
+
+/**
+ * What a value is read from. A position has the kind of its argument. `'request'` is the whole request or a part
+ * not named here. `'other'` is any other argument, such as a custom one, which may read anything.
+ */
+export type PlaceholderKind = 'user' | 'header' | 'ip' | 'body' | 'query' | 'param' | 'request' | 'other';
+
+/** What a key is filled from. */
+export interface KeyInput {
+  readonly args: unknown[];
+  readonly request: FrameworkRequest | undefined;
+}
+
+export interface Placeholder {
+  readonly kind: PlaceholderKind;
+  fill(input: KeyInput): string;
+}
+
+interface Reader {
+  readonly kind: PlaceholderKind;
+  /** What the client knows the value as, if the client sent it. */
+  readonly field?: string;
+  read(input: KeyInput): unknown;
+}
+
+export const ASTRAY =
+  'a decorator above this one, or an override that calls `super`, hides the request. ' +
+  'Have it pass on all of its arguments unchanged, or move it below. With an override, move this decorator there';
+
+/** The request cannot name its lock. */
+export class BadKeyException extends BadRequestException {}
+
+const REQUEST_KINDS = new Map<string | undefined, PlaceholderKind>([
+  ['user', 'user'],
+  ['headers', 'header'],
+  ['ip', 'ip'],
+  ['body', 'body'],
+  ['query', 'query'],
+  ['params', 'param'],
+]);
+
+/** `text` has its braces. */
+export function placeholder(text: string, method: DecoratedMethod, routed: RouteArgument[]): Placeholder {
+  const { head, path } = parse(text);
+  const reader = path.includes('')
+    ? undefined
+    : (requestReader(text, head, path, method) ?? argumentReader(head, path, method, routed));
+  if (!reader) {
+    throw new TypeError(
+      `nestjs-locked: the placeholder ${text} matches no argument. {param.x}, {query.x}, {body.x} and {payload.x} ` +
+        'need a parameter with that decorator, and {0} or {0.x} counts parameters from 0. ' +
+        '{user.x}, {header.x} and {ip} read the request',
+    );
+  }
+  const { kind, field, read } = reader;
+  return {
+    kind,
+    fill(input) {
+      const value = read(input);
+      const filled = usable(value) ? String(value) : undefined;
+      if (filled?.isWellFormed()) return filled;
+      const fault = filled
+        ? 'must be valid Unicode, with no lone surrogate'
+        : 'must be a non-empty string or a number';
+      throw field
+        ? new BadKeyException(`${field} ${fault}`)
+        : new TypeError(`nestjs-locked: ${text} in the key of ${method.label} ${fault}`);
+    },
+  };
+}
+
+/** Whether it is `{user.x}`, `{header.x}` or `{ip}`. */
+export function isRequestPlaceholder(text: string): boolean {
+  const { head, path } = parse(text);
+  return head === 'user' || head === (path.length > 0 ? 'header' : 'ip');
+}
+
+export function kindOf(argument: RouteArgument | undefined, path: string[] = []): PlaceholderKind {
+  const source = argument?.source ?? 'other';
+  if (source === 'request' && path.length > 0) return REQUEST_KINDS.get(path[0]) ?? 'request';
+  return source === 'custom' ? 'other' : source;
+}
+
+export function valueAt(start: unknown, path: string[]): unknown {
+  return path.reduce((value, step) => (value as Record<string, unknown> | null | undefined)?.[step], start);
+}
+
+function parse(text: string): { head: string; path: string[] } {
+  const [first, ...path] = text
+    .slice(1, -1)
+    .split('.')
+    .map((step) => step.trim());
+  return { head: first.toLowerCase(), path };
+}
+
+function requestReader(
+  text: string,
+  head: string,
+  path: string[],
+  method: DecoratedMethod,
+): Reader | undefined {
+  if (!isRequestPlaceholder(text)) return undefined;
+  if (!transportOf(handlerOf(method))) {
+    throw new TypeError(
+      `nestjs-locked: ${text} reads the request, so it works only on an HTTP route or a GraphQL resolver. ` +
+        'Pass the value as an argument, and read it with {0} or {0.x}',
+    );
+  }
+  const requestOf = ({ request }: KeyInput): FrameworkRequest => {
+    if (request) return request;
+    throw new TypeError(
+      `nestjs-locked: ${text} in the key of ${method.label} reads the request, and this call has none. ` +
+        `It was called by hand, or it is a field resolver and \`fieldResolverEnhancers\` lacks 'interceptors', or ${ASTRAY}`,
+    );
+  };
+  if (head === 'ip') return { kind: 'ip', field: 'ip', read: (input) => clientAddress(requestOf(input).ip) };
+  if (head === 'header') {
+    const name = path.join('.').toLowerCase();
+    return { kind: 'header', field: `header.${name}`, read: (input) => requestOf(input).headers?.[name] };
+  }
+  return {
+    kind: 'user',
+    read(input) {
+      const { user } = requestOf(input);
+      if (user) return valueAt(user, path);
+      throw new UnauthorizedException(`${['user', ...path].join('.')} is missing: nobody is signed in`);
+    },
+  };
+}
+
+function argumentReader(
+  head: string,
+  steps: string[],
+  method: DecoratedMethod,
+  routed: RouteArgument[],
+): Reader | undefined {
+  const found = locate(head, steps, method, routed);
+  if (!found) return undefined;
+  const { index, path } = found;
+  const argument = routed.find((each) => each.index === index);
+  const field = /^\d+$/.test(head) ? fieldName(argument, path, method) : [head, ...steps].join('.');
+  return { kind: kindOf(argument, path), field, read: ({ args }) => valueAt(args[index], path) };
+}
+
+/** A position means nothing to the client. */
+function fieldName(
+  argument: RouteArgument | undefined,
+  path: string[],
+  method: DecoratedMethod,
+): string | undefined {
+  if (!argument || argument.source === 'custom') return undefined;
+  const { source, data } = argument;
+  const steps = typeof data === 'string' ? [data, ...path] : path;
+  if (source === 'other' || source === 'request') return steps.join('.') || 'A value in the request';
+  return [transportOf(handlerOf(method)) === 'http' ? source : 'payload', ...steps].join('.');
+}
+
+function locate(
+  head: string,
+  path: string[],
+  method: DecoratedMethod,
+  routed: RouteArgument[],
+): { index: number; path: string[] } | undefined {
+  if (/^\d+$/.test(head)) {
+    const types = Reflect.getMetadata('design:paramtypes', method.prototype, method.name) as
+      unknown[] | undefined;
+    return Number(head) < (types?.length ?? Infinity) ? { index: Number(head), path } : undefined;
+  }
+  const candidates = routed.filter(
+    ({ source }) =>
+      ['body', 'query', 'param'].includes(source) && source === (head === 'payload' ? 'body' : head),
+  );
+  const named = candidates.find(({ data }) => data !== undefined && data === path[0]);
+  if (named) return { index: named.index, path: path.slice(1) };
+  const whole = candidates.find(({ data }) => !data);
+  return whole && { index: whole.index, path };
+}
+
+function usable(value: unknown): boolean {
+  if (typeof value === 'string') return value.trim() !== '';
+  return Number.isFinite(value) || typeof value === 'bigint' || typeof value === 'boolean';
+}

@@ -1,0 +1,61 @@
+// What the transport knows of a call.
+import type { IncomingHttpHeaders } from 'node:http';
+import type { ExecutionContext } from '@nestjs/common';
+import { HttpCall } from './http-call.js';
+import { requestMethod } from '../nest-metadata.js';
+
+/** What the requests of Express and Fastify have in common. */
+export interface FrameworkRequest {
+  readonly method?: string;
+  readonly url?: string;
+  readonly originalUrl?: string;
+  readonly headers?: IncomingHttpHeaders;
+  readonly ip?: string;
+  readonly user?: unknown;
+  readonly params?: unknown;
+  readonly query?: unknown;
+  readonly body?: unknown;
+  readonly file?: unknown;
+  readonly files?: unknown;
+}
+
+/** It is empty for a call by hand, and for a message. */
+export interface Incoming {
+  readonly request?: FrameworkRequest;
+  readonly http?: HttpCall;
+  /** Set once the limits that count requests have counted this one. Each function takes a count back. */
+  readonly counted?: (() => void)[];
+  /**
+   * Another decorator on the way has hidden which request the call belongs to. There is then no `request`,
+   * and `http` and `counted` may be those of another call with the same arguments.
+   */
+  readonly astray?: boolean;
+}
+
+/** The guard and the interceptor may come from different builds of this package. */
+const COUNTED = Symbol.for('nestjs-locked.counted');
+
+/** Other packages call their handlers as 'http' too, with any arguments. */
+export function isRoute(context: ExecutionContext): boolean {
+  return context.getType() === 'http' && requestMethod(context.getHandler()) !== undefined;
+}
+
+export function incomingOf(context: ExecutionContext): Incoming {
+  const route = isRoute(context);
+  if (!route && context.getType<string>() !== 'graphql') return {};
+  const counted = carrierOf(context)?.[COUNTED];
+  if (route) {
+    return { request: context.getArgByIndex(0), http: new HttpCall(context.getArgByIndex(1)), counted };
+  }
+  // Nest's GraphQL drivers put `req` in every context, also in one that the application makes.
+  return { request: context.getArgByIndex<{ req?: object } | undefined>(2)?.req, counted };
+}
+
+export function noteCounted(context: ExecutionContext, counted: Incoming['counted']): void {
+  Object.defineProperty(carrierOf(context), COUNTED, { value: counted, configurable: true });
+}
+
+/** An object that is this call's alone. One GraphQL request can call many resolvers, each with its own `info`. */
+function carrierOf(context: ExecutionContext): { [COUNTED]?: Incoming['counted'] } | undefined {
+  return context.getArgByIndex(context.getType() === 'http' ? 0 : 3);
+}

@@ -1,0 +1,106 @@
+import { now, sleep } from '../../../core/clock.js';
+import type { JobState, JobStore, RunReport, TurnRequest, TurnState } from '../../../core/recipe-store.js';
+import { type Answer, answer, type Reply } from '../../../core/store.js';
+import { OUT_OF_TOUCH, RETRY_SOON } from '../../../core/time-limits.js';
+import { type KnownTurn, KnownTurns } from '../recovery/known-turns.js';
+import type { Context, Operation, Outcome } from '../batching/operation.js';
+import { JOBS } from '../scripts/jobs.js';
+
+/** In the order of the script's numbers. */
+const TURN_STATES = ['due', 'spent', 'passed', 'unconfirmed'] as const;
+const OUTCOMES = ['running', 'succeeded', 'failed'] as const;
+
+const nothing = (): void => undefined;
+
+/** The turns and runs of jobs in Redis. */
+export class RedisJobs implements JobStore {
+  private readonly known = new KnownTurns();
+
+  /** `scan` gives the names of the hashes that match a pattern. */
+  constructor(
+    private readonly context: Context,
+    private readonly scan: (pattern: string) => AsyncIterable<string>,
+  ) {}
+
+  turn(
+    { key, id, per, slack, tick, age, scheduled }: TurnRequest,
+    takes: boolean,
+    expiresAt: number,
+  ): Reply<Answer<TurnState>> {
+    const action = `turn ${per} ${slack} ${tick} ${age} ${Number(takes)}`;
+    const keepFor = takes ? per + slack : undefined;
+    return this.submit(key, { action, id, expiresAt, keepFor }, (outcome) => {
+      const [number, taker, left, ...mark] = outcome as [number, string?, ...number[]];
+      const state = TURN_STATES[number];
+      if (taker) {
+        const turn = {
+          key,
+          id: taker,
+          mark: mark.join(' '),
+          end: now() + left,
+          confirmed: state === 'spent',
+        };
+        this.known.add(turn, scheduled);
+      }
+      return state;
+    });
+  }
+
+  confirm(key: string, id: string): Reply<Answer<void>> {
+    const turn = this.known.get(key);
+    if (turn?.id === id) turn.confirmed = true;
+    return this.submit(key, { action: 'confirm', id }, nothing);
+  }
+
+  giveBack(key: string, id: string): Reply<Answer<void>> {
+    if (this.known.get(key)?.id === id) this.known.delete(key);
+    return this.submit(key, { action: 'giveBack', id }, nothing);
+  }
+
+  /**
+   * After a loss of data, puts back the turns that this instance knows of. A flush is how a test suite starts afresh,
+   * so there only a scheduler's turns go back.
+   */
+  async restore(flushed: boolean, wanted: () => boolean): Promise<void> {
+    const giveUpAt = now() + OUT_OF_TOUCH;
+    const putBack = async (turn: KnownTurn): Promise<void> => {
+      const { key, id, mark, end } = turn;
+      while (wanted() && now() < Math.min(end, giveUpAt) && this.known.get(key)?.id === id) {
+        const action = `putBack ${Number(turn.confirmed)} ${mark}`;
+        const reply = await this.submit(key, { action, id, keepFor: Math.ceil(end - now()) }, nothing);
+        if (reply.status === 'ok') return;
+        await sleep(RETRY_SOON);
+      }
+    };
+    await Promise.all(this.known.all(flushed).map(putBack));
+  }
+
+  record({ key, id, outcome, age, nextIn, keepFor }: RunReport): Reply<Answer<void>> {
+    const action = `record ${OUTCOMES.indexOf(outcome)} ${age} ${nextIn} ${keepFor}`;
+    return this.submit(key, { action, id, keepFor }, nothing);
+  }
+
+  inspect(key: string): Reply<Answer<JobState | undefined>> {
+    return this.submit(key, { action: 'inspect', id: '' }, (fields) => {
+      const [id, owner, ...numbers] = fields as string[];
+      if (!id) return undefined;
+      const [startedAt, endedAt, outcome, nextAt] = numbers.map(Number);
+      const times = { startedAt, endedAt: endedAt || undefined, nextAt: nextAt || undefined };
+      return { key, id, owner, outcome: OUTCOMES[outcome], ...times };
+    });
+  }
+
+  async *keys(prefix: string): AsyncIterable<string> {
+    const { names } = this.context;
+    for await (const name of this.scan(names.oncePattern(prefix))) yield name.slice(names.once('').length);
+  }
+
+  private submit<T>(
+    key: string,
+    operation: Pick<Operation, 'action' | 'id' | 'expiresAt' | 'keepFor'>,
+    read: (outcome: Outcome) => T,
+  ): Reply<Answer<T>> {
+    const decode = (outcome: Outcome): Answer<T> => answer(read(outcome));
+    return this.context.submit({ ...operation, script: JOBS, key: this.context.names.once(key), decode });
+  }
+}

@@ -1,0 +1,25 @@
+import { sleep } from '../../../core/clock.js';
+import type { Grant } from '../../../core/store.js';
+import { RETRY_SOON } from '../../../core/time-limits.js';
+import { restore } from '../features/lock-operations.js';
+import type { Context } from '../batching/operation.js';
+
+/**
+ * Returns when every lease is in its place or its holder has been told, or when that is no longer `wanted`.
+ * Those on other shards count too: while a slot moves, this instance's map does not say where its keys are.
+ */
+export async function restoreLeases(context: Context, wanted: () => boolean): Promise<void> {
+  const { instance, names, settings } = context;
+  const putBack = async (lease: Grant): Promise<void> => {
+    const key = names.lock(lease.key);
+    while (lease.active && wanted()) {
+      const { status } = await context.submit(restore(key, lease));
+      // One member of a quorum does not decide that.
+      if (status === 'gone' && settings.role === 'alone')
+        instance.revoked(lease.id, 'Redis no longer has it');
+      if (status !== 'unavailable') return;
+      await sleep(RETRY_SOON);
+    }
+  };
+  await Promise.all(Array.from(instance.leases(), putBack));
+}

@@ -1,0 +1,68 @@
+import { now, orAfter } from '../../../core/clock.js';
+import { DEFAULT_WAIT, SILENCE, TRUST } from '../../../core/time-limits.js';
+
+/**
+ * How long witnesses vouch that a server is the primary. A reply is judged by when it was asked for,
+ * so it does not matter how late this process reads either answer.
+ */
+export class Trust {
+  /** Replies to requests that were sent before this local time may be believed. */
+  until: number;
+  private heardAt = -Infinity;
+  private next: { promise: Promise<void>; resolve(): void } | undefined;
+
+  /** A server with no witnesses to ask is always believed. */
+  constructor(private readonly askWitnesses: (() => void) | undefined) {
+    this.until = askWitnesses ? -Infinity : Infinity;
+  }
+
+  covers(time: number): boolean {
+    return time < this.until;
+  }
+
+  get everGiven(): boolean {
+    return this.until > -Infinity;
+  }
+
+  /** Whether the witnesses have said nothing for so long that a blocked process cannot be the reason. */
+  get lapsed(): boolean {
+    return !this.covers(now()) && now() - this.heardAt > DEFAULT_WAIT;
+  }
+
+  /** Enough witnesses, asked at that time or later, have named it. Gives whether that is news. */
+  vouch(askedAt: number): boolean {
+    if (askedAt + TRUST <= this.until) return false;
+    this.until = askedAt + TRUST;
+    this.heardAt = now();
+    this.next?.resolve();
+    this.next = undefined;
+    return true;
+  }
+
+  refresh(): void {
+    this.askWitnesses?.();
+  }
+
+  /** Waits for the witnesses to vouch for that time, as long as they keep answering. */
+  async confirm(time: number): Promise<boolean> {
+    while (!this.covers(time)) {
+      this.refresh();
+      const before = this.until;
+      await orAfter(this.nextWord(), SILENCE, undefined);
+      // Their answers may be waiting in the sockets.
+      if (this.until === before) await new Promise(setImmediate);
+      if (this.until === before) return false;
+    }
+    return true;
+  }
+
+  close(): void {
+    this.next?.resolve();
+  }
+
+  private nextWord(): Promise<void> {
+    let resolve!: () => void;
+    this.next ??= { promise: new Promise((given) => (resolve = given)), resolve };
+    return this.next.promise;
+  }
+}

@@ -1,0 +1,170 @@
+import { subscribe, unsubscribe } from 'node:diagnostics_channel';
+import { LockService } from 'nestjs-locked';
+import { encodeResult } from '../../../libs/lock/src/recipes/idempotent/kept-result';
+import { gate, range } from '../../contract/helpers';
+import { outcome, PATIENT, scenario, until, World } from '../../faults/harness';
+import { startRoute } from '../../support/servers';
+
+const SAVE = 'save 86400000';
+const lockOf = ({ key }: World) => `idempotent:${key}`;
+const waiting = (world: World, locks: LockService) =>
+  until(async () => (await locks.inspect(lockOf(world))).waiting === 1, 'the duplicate to queue');
+
+/** A runs the work and B waits for it. `fault` comes between the work's end and the storing of its result. */
+async function runBeside(world: World, a: LockService, b: LockService, fault: () => unknown) {
+  const [entered, finish] = [gate(), gate()];
+  const options = { ttl: '10s', wait: PATIENT };
+  const work = () => (entered.open(), finish.opened.then(fault).then(() => 'first'));
+  const first = outcome(a.idempotent(world.key, work, options));
+  await entered.opened;
+  const duplicate = outcome(b.idempotent(world.key, () => 'second', options));
+  await waiting(world, a);
+  finish.open();
+  return { first, duplicate };
+}
+
+for (const [name, act] of Object.entries({
+  'before Redis gets the result': (link) => (link.hold(), link.cut()),
+  'before Redis confirms the result': (link) => link.cutAtReply(),
+})) {
+  scenario(
+    `the connection drops ${name}: it is saved again, with no second run`,
+    ['single'],
+    async (world) => {
+      const { a, b, routeA } = await world.pair(await world.shared());
+      let saves = 0;
+      routeA.tap(({ direction, data }) => void (direction === 'requests' && data.includes(SAVE) && saves++));
+      const calls = await runBeside(world, a, b, () => void routeA.when('requests', SAVE, act));
+      // Nobody is answered on the strength of a save that Redis has not confirmed.
+      expect([await calls.first, saves > 1]).toEqual(['first', true]);
+      expect(await calls.duplicate).toBe('first');
+    },
+  );
+}
+
+scenario(
+  'Redis fails over before the result is stored: no second run',
+  ['sentinel', 'cluster'],
+  async (world) => {
+    const topology = await world.start({ downAfter: 1000, nodeTimeout: 1000 });
+    const [a, b] = await Promise.all([world.service(topology), world.service(topology)]);
+    const [primary] = await world.homes(topology);
+    const { first, duplicate } = await runBeside(world, a, b, () => primary.kill());
+    expect(await duplicate).toBe('first');
+    // On a busy machine the failover can outlast the lease. The result is stored all the same.
+    expect(['first', 'LOCK_LOST']).toContain(await first);
+  },
+);
+
+scenario('a result outlives a failover to a replica that was silent', ['sentinel'], async (world) => {
+  const topology = await world.start({ partitionable: true, downAfter: 1000 });
+  const [a, b] = await Promise.all([world.service(topology), world.service(topology)]);
+  const primary = await topology.currentPrimary();
+  const replica = topology.servers.find((server) => server !== primary);
+  const name = `lock:~locked:result:${world.key}`;
+  const { first } = await runBeside(world, a, b, () => topology.isolate(primary));
+  expect(await first).toBe('first');
+  expect([await primary.client.exists(name), await replica.client.exists(name)]).toEqual([1, 0]);
+  await primary.kill();
+  await until(async () => (await topology.currentPrimary()) === replica, 'the failover');
+  await world.granting(b);
+  expect(await b.idempotent(world.key, () => 'second')).toBe('first');
+});
+
+scenario(
+  'the lock is held until a replica has the result, but duplicates get it',
+  ['replicated'],
+  async (world) => {
+    const topology = await world.start({ partitionable: true });
+    const [a, b] = await Promise.all([world.service(topology), world.service(topology)]);
+    const held = async () => (await a.inspect(lockOf(world))).holders.length > 0;
+    const { peerProxy } = topology.primary;
+    const { first, duplicate } = await runBeside(world, a, b, () => peerProxy.hold());
+    expect([await first, await duplicate, await held()]).toEqual(['first', 'first', true]);
+    peerProxy.heal();
+    await until(async () => !(await held()), 'the release', 10_000);
+    expect(await topology.replica.client.exists(`lock:~locked:result:${world.key}`)).toBe(1);
+  },
+);
+
+scenario('a runner that was cut off past its lease still stores its result', ['single'], async (world) => {
+  const { a, b, routeA } = await world.pair(await world.shared());
+  expect(await outcome(a.idempotent(world.key, () => (routeA.refuse(), 'first')))).toBe('LOCK_LOST');
+  routeA.heal();
+  const { client } = await world.shared();
+  await until(() => client.exists(`lock:~locked:result:${world.key}`), 'the late save', 10_000);
+  expect(await b.idempotent(world.key, () => 'second')).toBe('first');
+});
+
+scenario(
+  'a caller that stalls past its lease just before the work does not run it',
+  ['single'],
+  async (world) => {
+    const instance = await world.instance(await world.shared());
+    const ending = await instance.run(({ locks, now }, key) => {
+      const results = locks.manager.results();
+      const read = results.read.bind(results);
+      results.read = async (name, beforeRun, expiresAt) => {
+        const reply = await read(name, beforeRun, expiresAt);
+        for (const end = now() + 600; beforeRun && now() < end;);
+        return reply;
+      };
+      return locks.idempotent(key, () => 'ran', { ttl: 500 }).catch((error) => error.code);
+    }, world.key);
+    expect(ending).toBe('LOCK_UNAVAILABLE');
+  },
+);
+
+for (const policy of ['noeviction', 'volatile-lru']) {
+  scenario(
+    `a full Redis keeps every result, and starts no new work, under ${policy}`,
+    ['single'],
+    async (world) => {
+      const redis = await world.start({ config: { 'maxmemory-policy': policy } });
+      const [a, b] = await Promise.all([world.service(redis), world.service(redis)]);
+      await a.idempotent('earlier', () => 'kept');
+      const { first, duplicate } = await runBeside(world, a, b, () =>
+        redis.client.config('SET', 'maxmemory', 1),
+      );
+      expect([await first, await duplicate]).toEqual(['first', 'first']);
+      expect(await b.idempotent('earlier', () => 'again')).toBe('kept');
+      // What a runner that has lost its lock would save.
+      await a.manager
+        .results()
+        .save('stale', { id: 'run', fingerprint: '-', body: encodeResult({ value: 'late' }) }, 60_000, true);
+      expect(await b.idempotent('stale', () => 'again')).toBe('late');
+      const work = jest.fn();
+      expect(await outcome(b.idempotent('new', work, { wait: 0 }))).toBe('LOCK_UNAVAILABLE');
+      expect(work).not.toHaveBeenCalled();
+    },
+  );
+}
+
+scenario('200 callers cause one fill, and do not take turns to get it', ['single'], async (world) => {
+  const { a, b } = await world.pair(await world.shared());
+  const fill = jest.fn(() => waiting(world, a).then(() => 'prices'));
+  let grants = 0;
+  const count = ({ key }: any) => void (key === lockOf(world) && grants++);
+  subscribe('nestjs-locked:granted', count);
+  world.defer(() => unsubscribe('nestjs-locked:granted', count));
+  const all = range(200).map((n) => (n % 2 ? a : b).idempotent(world.key, fill, { keep: '1m' }));
+  expect(await Promise.all(all)).toEqual(range(200).map(() => 'prices'));
+  expect(fill).toHaveBeenCalledTimes(1);
+  // One for each instance, at most.
+  expect(grants).toBeLessThanOrEqual(2);
+});
+
+scenario('a replay takes one round trip and no lock', ['single'], async (world) => {
+  const redis = await world.shared();
+  const route = world.own(await startRoute(redis));
+  const [a, b] = await Promise.all([world.service(redis), world.service(route)]);
+  await a.idempotent(world.key, () => 'paid');
+  // Loads the script.
+  await b.idempotent(world.key, () => 'again');
+  let sent = '';
+  route.tap(({ direction, data }) => void (direction === 'requests' && (sent += data)));
+  expect(await b.idempotent(world.key, () => 'again')).toBe('paid');
+  expect(sent.split('\r\n').filter((word) => word.includes(world.key))).toEqual([
+    `lock:~locked:result:${world.key}`,
+  ]);
+});

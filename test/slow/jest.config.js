@@ -1,3 +1,0 @@
-const base = require('../../jest.config');
-
-module.exports = { ...base, rootDir: '../..', roots: ['<rootDir>/test/slow'], testPathIgnorePatterns: [] };
