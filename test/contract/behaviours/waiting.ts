@@ -62,16 +62,16 @@ describe('waiting', () => {
     async ({ a, b, key }) => {
       const limits = jest.requireActual<any>('../../../libs/lock/src/core/time-limits');
       const recheck = jest.spyOn(limits, 'recheckInterval').mockReturnValue(Infinity);
-      const heartbeat = jest.spyOn(limits, 'heartbeat').mockReturnValue(Infinity);
+      const keepAlive = jest.spyOn(limits, 'keepAliveInterval').mockReturnValue(Infinity);
       try {
         const held = await a.acquire(key, { ttl: '1h' });
         const waiter = b.withLock(key, () => 'entered', { wait: Infinity });
         await queued(a, key, 1);
         await held.release();
         expect(await waiter).toBe('entered');
-        expect(heartbeat).toHaveBeenCalledTimes(1);
+        expect(keepAlive).toHaveBeenCalledTimes(1);
       } finally {
-        for (const spy of [recheck, heartbeat]) spy.mockRestore();
+        for (const spy of [recheck, keepAlive]) spy.mockRestore();
       }
     },
   );

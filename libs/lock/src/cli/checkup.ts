@@ -4,13 +4,13 @@ import { describe } from '../core/log.js';
 import { DEFAULT_WAIT } from '../core/time-limits.js';
 import { Connection } from '../stores/redis/connection/connection.js';
 import { evictionRisk } from '../stores/redis/connection/eviction.js';
-import { sendGreeting } from '../stores/redis/recovery/greeting.js';
+import { sendHeartbeat } from '../stores/redis/recovery/heartbeat.js';
 import { isReplyError } from '../stores/redis/connection/ioredis.js';
 import { scanPage } from '../stores/redis/cleanup/leftover-scan.js';
 import type { Names, Records } from '../stores/redis/names.js';
 import { type FailoverSign, type Info, probe, readInfo } from '../stores/redis/connection/probe.js';
 import { newName } from '../stores/redis/recovery/recognizer.js';
-import { GREET } from '../stores/redis/scripts/greet.js';
+import { HEARTBEAT } from '../stores/redis/scripts/heartbeat.js';
 import type { Server } from '../stores/redis/server.js';
 import { setupError } from '../stores/redis/setup-error.js';
 
@@ -75,7 +75,7 @@ export async function checkServer(server: Server, names: Names, allowEviction: b
       };
     }
     const { sign, sharded } = await probe(connection, names, spare, placement.cluster !== undefined);
-    const fields = await tryGreeting(connection, names.records(legacyRecord), sign);
+    const fields = await tryHeartbeat(connection, names.records(legacyRecord), sign);
     const [seconds] = (await connection.call('time')) as string[];
     findings.push(await permissions(connection, names, info), await wakeUps(connection, names, spare));
     findings.push({ check: 'failover', status: 'ok', text: SIGNS[sign] });
@@ -128,16 +128,16 @@ function eviction(info: Info = {}, allowed: boolean): Finding {
   return { check, status: allowed ? 'warn' : 'fail', text: `${policy} may evict a held lock`, fix };
 }
 
-/** Uses the commands that a greeting needs, and gives the record. The script expects no real history, so it only reads. */
-async function tryGreeting(
+/** Uses the commands that a heartbeat needs, and gives the record. The script expects no real epoch, so it only reads. */
+async function tryHeartbeat(
   connection: Connection,
   records: Records,
   sign: FailoverSign,
 ): Promise<Record<string, string>> {
-  await sendGreeting(connection, records, { expected: 'none' });
+  await sendHeartbeat(connection, records, { expected: 'none' });
   if (sign === 'script-cache') {
-    await connection.call('script', ['exists', GREET.sha]);
-    await connection.call('script', ['load', GREET.text]);
+    await connection.call('script', ['exists', HEARTBEAT.sha]);
+    await connection.call('script', ['load', HEARTBEAT.text]);
   }
   return (await connection.call('hgetall', [records.record])) as Record<string, string>;
 }

@@ -32,7 +32,7 @@ export const POLL = 50;
 export const RECHECK = 200;
 
 /** Three times within the span for which the store keeps a silent waiter. */
-export function heartbeat(ttl: number): number {
+export function keepAliveInterval(ttl: number): number {
   return Math.min(ttl, HANDOVER_MAX) / 3;
 }
 
@@ -94,13 +94,13 @@ export const REPLICA_WAIT = 500;
 // Recovery
 
 /** An instance that has not greeted for this long may be about to be pruned from the roster. */
-export const GREETING_GOOD_FOR = 10_000;
+export const HEARTBEAT_GOOD_FOR = 10_000;
 /** No server is demoted, emptied and promoted again in less, so its replication id is read no more often. */
 export const REPLID_GOOD_FOR = 10;
 /** How often an instance greets each server, and how often during a quiet period. */
-export const GREET_EVERY = 1000;
-export const GREET_WHILE_QUIET = 100;
-/** The time for a holder to notice a silent server at its next greeting, reconnect, and put its lease back. */
+export const HEARTBEAT_EVERY = 1000;
+export const HEARTBEAT_WHILE_QUIET = 100;
+/** The time for a holder to notice a silent server at its next heartbeat, reconnect, and put its lease back. */
 export const QUIET_MIN = 2000;
 /** How often the witnesses of a Sentinel group or Cluster are asked who the primary is. */
 export const WITNESS_EVERY = 500;

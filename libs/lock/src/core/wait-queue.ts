@@ -5,7 +5,7 @@ import type { Note } from './note.js';
 import type { Settings } from './options.js';
 import type { Task } from './scheduler.js';
 import type { Claim, Failure, Granted, Waiting } from './store.js';
-import { heartbeat, recheckInterval } from './time-limits.js';
+import { keepAliveInterval, recheckInterval } from './time-limits.js';
 
 /** A grant that came as a wake-up, and a local time that preceded it. */
 export interface Handover extends Granted {
@@ -96,7 +96,7 @@ export class WaitQueue {
     if (justJoined) this.waiters.delete(waiter);
     this.waiters.add(waiter);
     const recheck = waiter.patient ? Infinity : recheckInterval(this.queues.size);
-    this.interval = Math.min(this.interval, heartbeat(waiter.ttl), recheck);
+    this.interval = Math.min(this.interval, keepAliveInterval(waiter.ttl), recheck);
     this.alarm.by(now() + Math.min(this.interval, answer.retryIn));
 
     const askedForAll = this.asking === waiter;

@@ -6,7 +6,7 @@ import type { Script } from './scripts/script.js';
 
 const OWN = '~locked:';
 
-/** The two keys that a greeting keeps on a server. They share a slot, since one script writes both. */
+/** The two keys that a heartbeat keeps on a server. They share a slot, since one script writes both. */
 export interface Records {
   readonly record: string;
   /** The record of release 0.1.0. */

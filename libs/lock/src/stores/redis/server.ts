@@ -2,7 +2,7 @@ import { now, pollUntil } from '../../core/clock.js';
 import { type Failure, failure } from '../../core/store.js';
 import {
   GRACE,
-  GREETING_GOOD_FOR,
+  HEARTBEAT_GOOD_FOR,
   OUT_OF_TOUCH,
   POLL,
   REPLID_GOOD_FOR,
@@ -86,7 +86,7 @@ export class Server implements BatchServer {
 
   get identity(): string | undefined {
     const { abilities, state } = this.membership;
-    return abilities?.sign === 'info-in-script' ? state?.history.run : state?.history.id;
+    return abilities?.sign === 'info-in-script' ? state?.epoch.run : state?.epoch.id;
   }
 
   submit(pending: Pending): void {
@@ -97,7 +97,7 @@ export class Server implements BatchServer {
   vouch(askedAt: number): void {
     const first = !this.trust.everGiven;
     if (!this.trust.vouch(askedAt)) return;
-    if (first) this.membership.greetNow();
+    if (first) this.membership.heartbeatNow();
     // In a process that is blocked for long, their word is never fresher than it is now.
     this.justVouched = true;
     this.batcher.flush();
@@ -113,12 +113,12 @@ export class Server implements BatchServer {
     });
   }
 
-  /** Whether a greeting that is sent now finds it granting, so that every holder has put back what it lost. */
+  /** Whether a heartbeat that is sent now finds it granting, so that every holder has put back what it lost. */
   async isGranting(): Promise<boolean> {
     const { membership } = this;
     const askedAt = now();
     const answered = (): boolean => (membership.state?.sentAt ?? 0) >= askedAt;
-    membership.greetNow();
+    membership.heartbeatNow();
     await pollUntil(() => (answered() && !membership.quiet) || membership.problem() !== undefined, GRACE / 2);
     return answered() && !membership.quiet;
   }
@@ -133,7 +133,7 @@ export class Server implements BatchServer {
 
   /** Makes it quiet until every instance has put its leases on it. */
   startQuietPeriod(): void {
-    this.membership.greeter.mustBegin = true;
+    this.membership.heartbeats.mustBegin = true;
     this.doubt();
   }
 
@@ -161,8 +161,8 @@ export class Server implements BatchServer {
     if (!known) return 'none';
     // Others must know of this instance, and of its longest lease, before it relies on their waiting for it.
     const unheard = state && state.announced < this.context.instance.longestLease();
-    if (unheard || (state && now() - this.membership.greeter.askedAt > GREETING_GOOD_FOR)) {
-      this.membership.greetNow();
+    if (unheard || (state && now() - this.membership.heartbeats.askedAt > HEARTBEAT_GOOD_FOR)) {
+      this.membership.heartbeatNow();
       return 'none';
     }
     if (this.holds > 0) return 'upkeep';
@@ -188,15 +188,15 @@ export class Server implements BatchServer {
     const { state, abilities } = this.membership;
     // Nothing else is put back after a flush, so nothing else has to wait for that.
     if (!state || !abilities?.hidesShards || (script !== LOCKS && script !== JOBS)) return undefined;
-    return { key: this.seals.nameFor(key), historyId: state.history.id, record: state.record };
+    return { key: this.seals.nameFor(key), epochId: state.epoch.id, record: state.record };
   }
 
   header(sentAt: number, expiresAt: number, seal: Seal | undefined): Header {
     const { instance } = this.context;
-    const { state, abilities, info, offset, channel, greeter } = this.membership;
-    const awaited = state?.awaited && !state.history.overtaken && greeter.restored !== state.history.id;
+    const { state, abilities, info, offset, channel, heartbeats } = this.membership;
+    const awaited = state?.awaited && !state.epoch.overtaken && heartbeats.restored !== state.epoch.id;
     // After this the quiet period may have ended without us, and a lease must no longer be put back.
-    const awaitedUntil = awaited ? state.history.overlapUntil + state.announced : 0;
+    const awaitedUntil = awaited ? state.epoch.overlapUntil + state.announced : 0;
     const restoring = sentAt + offset < awaitedUntil;
     const mode = restoring ? Mode.Restoring : this.mode(sentAt + offset);
     return {
@@ -204,7 +204,7 @@ export class Server implements BatchServer {
       notAfter: Math.min(expiresAt + offset, restoring ? awaitedUntil : Infinity),
       checkedUntil: this.checkedUntil,
       replid: (state && abilities?.sign === 'info-in-script' && info?.master_replid?.slice(0, 12)) || '',
-      check: state && !this.sharded ? { key: state.record, historyId: state.history.id } : seal,
+      check: state && !this.sharded ? { key: state.record, epochId: state.epoch.id } : seal,
       sender: `${this.expires ? 'e' : 'p'}${mode} ${instance.id} ${instance.owner} ${channel}`,
     };
   }
@@ -260,7 +260,7 @@ export class Server implements BatchServer {
 
   overlapFor(): number {
     const { quiet, state, offset } = this.membership;
-    const { overlapUntil = 0, since = 0 } = state?.history ?? {};
+    const { overlapUntil = 0, since = 0 } = state?.epoch ?? {};
     return quiet && overlapUntil > since ? overlapUntil - offset - now() : 0;
   }
 
@@ -272,7 +272,7 @@ export class Server implements BatchServer {
     if (!state || !abilities) return checks;
     if (abilities.sharded) {
       const onRecord = connection.call('hget', [state.record, 'id']).then(
-        (id) => id === state.history.id,
+        (id) => id === state.epoch.id,
         (error: Error) => !membership.hasMoved(state.record, error) && error,
       );
       checks.push(onRecord);
@@ -294,8 +294,8 @@ export class Server implements BatchServer {
     if (role === 'observer') return Mode.Looking;
     if (quiet) return Mode.Quiet;
     // On a quorum, release 0.1.0 would take a claim that is still being voted on for one that has ended.
-    const mayHaveStrays = state?.history.inherited && !(role === 'member' && state.legacy);
-    return mayHaveStrays && serverTime < state.history.since + 2 * state.longest ? Mode.Recovered : Mode.Open;
+    const mayHaveStrays = state?.epoch.inherited && !(role === 'member' && state.legacy);
+    return mayHaveStrays && serverTime < state.epoch.since + 2 * state.longest ? Mode.Recovered : Mode.Open;
   }
 
   private unvouched(): Error {

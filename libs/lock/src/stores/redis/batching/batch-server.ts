@@ -5,7 +5,7 @@ import type { Operation, Pending, ServerStatus } from './operation.js';
 import type { Script } from '../scripts/script.js';
 import type { Seal, Seals } from '../recovery/seals.js';
 
-/** `true`: the reply may be believed. `false`: the server's history has changed. */
+/** `true`: the reply may be believed. `false`: the server's epoch has changed. */
 export type Verdict = boolean | Error;
 
 /** What a batcher needs of its server. */

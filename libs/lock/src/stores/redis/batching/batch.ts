@@ -2,10 +2,10 @@ import calculateSlot from 'cluster-key-slot';
 import type { Argument } from '../connection/ioredis.js';
 import type { Operation, Pending } from './operation.js';
 
-/** A hash in which the script must find the id of a history: the server's record, or a slot's seal. */
+/** A hash in which the script must find the id of an epoch: the server's record, or a slot's seal. */
 export interface Check {
   readonly key: string;
-  readonly historyId: string;
+  readonly epochId: string;
 }
 
 /** What a batch says besides its operations. `OPEN_BATCH` describes each. */
@@ -38,7 +38,7 @@ export function encodeBatch(source: string, header: Header, operations: readonly
   const args: Argument[] = [source, operations.length + (check ? 1 : 0)];
   for (const { key } of operations) args.push(key);
   if (check) args.push(check.key);
-  args.push(Math.floor(sentAt), Math.floor(notAfter), checkedUntil, replid, check?.historyId ?? '', sender);
+  args.push(Math.floor(sentAt), Math.floor(notAfter), checkedUntil, replid, check?.epochId ?? '', sender);
   for (const { id } of operations) args.push(id);
   args.push(operations[0].action);
   for (let index = 1; index < operations.length; index++) {

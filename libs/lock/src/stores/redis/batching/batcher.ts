@@ -150,7 +150,7 @@ export class Batcher {
     );
   }
 
-  /** Removing one's own field is right in any history, at any time, so it needs none of the script's checks. */
+  /** Removing one's own field is right in any epoch, at any time, so it needs none of the script's checks. */
   private sendPlain(pending: Pending): void {
     const { key, id, script } = pending.operation;
     const answered = (removed: unknown): void => {

@@ -17,7 +17,7 @@ export async function scanPage(
   ];
 }
 
-/** Indexes what a dead instance may have left on one server. Instances take turns, which greetings give out. */
+/** Indexes what a dead instance may have left on one server. Instances take turns, which heartbeats give out. */
 export class LeftoverScan {
   /** The cursor to go on from, or 'end'. It is set from the start of a turn until that turn has been reported. */
   reached: string | undefined;
@@ -28,7 +28,7 @@ export class LeftoverScan {
     private readonly connection: Connection,
   ) {}
 
-  /** For a greeting: whether it would take a turn, and where its last one ended. */
+  /** For a heartbeat: whether it would take a turn, and where its last one ended. */
   report(wanted: boolean): { scans: boolean; scannedTo?: string } {
     if (this.running) return { scans: false };
     const scannedTo = this.reached;

@@ -14,7 +14,7 @@ import { SetupError } from '../setup-error.js';
 export type FailoverSign =
   /** The script reads the replication id. */
   | 'info-in-script'
-  /** The script's text names the history, and no other server has that text cached. */
+  /** The script's text names the epoch, and no other server has that text cached. */
   | 'script-cache'
   /** A plain INFO follows each batch. */
   | 'info-behind'

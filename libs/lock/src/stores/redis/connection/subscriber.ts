@@ -3,7 +3,7 @@ import { now, orAfter } from '../../../core/clock.js';
 import { SECOND_CONNECTION_AFTER } from '../../../core/time-limits.js';
 import { Connection, type Endpoint } from './connection.js';
 import { isReplyError } from './ioredis.js';
-import type { Announcement } from '../recovery/greeting.js';
+import type { Announcement } from '../recovery/heartbeat.js';
 import { type LegacyChange, LegacyWatch } from '../recovery/legacy-watch.js';
 import type { Context } from '../batching/operation.js';
 
@@ -94,12 +94,12 @@ export class Subscriber {
     try {
       if (channel === this.channels.own) return this.receive(text);
       if (this.legacyWatch.hear(channel, text)) return;
-      const [, instance, longest, began, history, version] = /^(\S+) (\d+) ([01]) (\S+) (\d+)$/.exec(text)!;
+      const [, instance, longest, began, epoch, version] = /^(\S+) (\d+) ([01]) (\S+) (\d+)$/.exec(text)!;
       this.events.announced({
         instance,
         longest: Number(longest),
         began: began === '1',
-        history,
+        epoch,
         version: Number(version),
       });
     } catch {

@@ -1,7 +1,7 @@
 import { now, sleep } from '../../../core/clock.js';
-import { GREET_WHILE_QUIET, OVERLAP, POLL } from '../../../core/time-limits.js';
+import { HEARTBEAT_WHILE_QUIET, OVERLAP, POLL } from '../../../core/time-limits.js';
 import type { Connection } from '../connection/connection.js';
-import type { ServerState } from './greeter.js';
+import type { ServerState } from './heartbeat-sender.js';
 import type { Trust } from '../topology/trust.js';
 
 /** A lease may be asked for only once it is certain that this server's successor would wait for one so long. */
@@ -16,7 +16,7 @@ export class LeaseProof {
     private readonly wanted: () => boolean,
   ) {}
 
-  /** Takes in a greeting's answer. Gives a promise if it has begun to prove a longer lease. */
+  /** Takes in a heartbeat's answer. Gives a promise if it has begun to prove a longer lease. */
   update({ announced, joined, changed }: ServerState, replicas = 0): Promise<void> | undefined {
     if (joined && !changed) this.longest = this.proving = 0;
     const grown = announced > this.proving;
@@ -32,7 +32,7 @@ export class LeaseProof {
    */
   private async prove(lease: number, replicas: number): Promise<void> {
     const newsBy = now() + OVERLAP;
-    const wait = this.connection.call('wait', [replicas, GREET_WHILE_QUIET], GREET_WHILE_QUIET);
+    const wait = this.connection.call('wait', [replicas, HEARTBEAT_WHILE_QUIET], HEARTBEAT_WHILE_QUIET);
     const acknowledged = (await wait.catch(() => 0)) as number;
     while (acknowledged < replicas && this.wanted() && !this.trust.covers(newsBy)) await sleep(POLL);
     this.longest = Math.max(this.longest, Math.min(lease, this.proving));

@@ -22,7 +22,7 @@ export class LegacyWatch {
     private readonly changed: (how: LegacyChange) => void,
   ) {}
 
-  /** Call it before the connection's first SUBSCRIBE. Where Redis refuses, the next greeting finds the release. */
+  /** Call it before the connection's first SUBSCRIBE. Where Redis refuses, the next heartbeat finds the release. */
   async start(connection: Connection): Promise<void> {
     this.writtenByUs.clear();
     try {

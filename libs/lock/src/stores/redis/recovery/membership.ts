@@ -1,15 +1,15 @@
 import { now, orAfter, Sleeper } from '../../../core/clock.js';
 import { channels } from '../../../core/events.js';
 import {
-  GREET_EVERY,
-  GREET_WHILE_QUIET,
+  HEARTBEAT_EVERY,
+  HEARTBEAT_WHILE_QUIET,
   OVERLAP,
   QUIET_MIN,
   SECOND_CONNECTION_AFTER,
 } from '../../../core/time-limits.js';
 import { Connection, type Endpoint } from '../connection/connection.js';
 import { Eviction } from '../connection/eviction.js';
-import { type Greeted, Greeter, type ServerState } from './greeter.js';
+import { type HeartbeatReply, HeartbeatSender, type ServerState } from './heartbeat-sender.js';
 import { LeaseProof } from './lease-proof.js';
 import { LeftoverScan } from '../cleanup/leftover-scan.js';
 import type { Records } from '../names.js';
@@ -38,11 +38,11 @@ export interface MembershipEvents {
   hold(until: Promise<unknown>): void;
 }
 
-/** This instance's knowledge of one server, kept fresh by greeting it each second and whenever it is in doubt. */
-export class Membership implements Greeted {
+/** This instance's knowledge of one server, kept fresh by heartbeat it each second and whenever it is in doubt. */
+export class Membership implements HeartbeatReply {
   readonly connection: Connection;
   readonly subscriber: Subscriber | undefined;
-  readonly greeter: Greeter;
+  readonly heartbeats: HeartbeatSender;
   readonly roster: Roster;
   readonly proof: LeaseProof;
   readonly eviction: Eviction;
@@ -56,14 +56,14 @@ export class Membership implements Greeted {
   offset = 0;
   /** It refuses PUBLISH from a script. */
   mute = false;
-  /** The local time from which it has been granting in the present history. */
+  /** The local time from which it has been granting in the present epoch. */
   private openSince = Infinity;
-  /** Counts the reasons to think that it has changed. It is known again once a later greeting has been answered. */
+  /** Counts the reasons to think that it has changed. It is known again once a later heartbeat has been answered. */
   private doubts = 1;
   private doubtsAnswered = 0;
   private readonly pause = new Sleeper();
   private greetAgain = false;
-  private greeting: Promise<unknown> = Promise.resolve();
+  private heartbeat: Promise<unknown> = Promise.resolve();
   private recovering = false;
   private restoring = '';
   private turnsRestored: Promise<void> | undefined;
@@ -82,7 +82,7 @@ export class Membership implements Greeted {
     this.channel = names.channel(`${instance.id}.${placement.shard}`);
     this.rosterChannel = names.channel(`roster:${endpoint.db ?? 0}`);
     this.overlap = placement.witnesses ? OVERLAP : 0;
-    this.greeter = new Greeter(context, this);
+    this.heartbeats = new HeartbeatSender(context, this);
     this.connection = new Connection(endpoint, {
       up: () => this.doubt(),
       down: (silently) => {
@@ -96,25 +96,25 @@ export class Membership implements Greeted {
     if (settings.role !== 'observer') {
       const heard = { own: this.channel, roster: this.rosterChannel };
       this.subscriber = new Subscriber(context, endpoint, heard, {
-        subscribed: () => this.greetNow(),
+        subscribed: () => this.heartbeatNow(),
         announced: (announcement) => {
           this.roster.hear(announcement);
-          if (announcement.began && announcement.instance !== instance.id) this.greetNow();
+          if (announcement.began && announcement.instance !== instance.id) this.heartbeatNow();
         },
         legacyChanged: (how) => {
           if (how === 'flush') return this.roster.hearOfFlush();
           if (how === 'unknown') this.roster.suspectLegacy();
           // Also after our own write, since Redis reports two that come together as one.
-          if (!this.state?.legacy && !this.quiet) this.greetNow();
+          if (!this.state?.legacy && !this.quiet) this.heartbeatNow();
         },
         believes: (after) => this.believesWakeUp(after),
       });
     }
-    void this.keepGreeting();
+    void this.keepSending();
   }
 
   get state(): ServerState | undefined {
-    return this.greeter.state;
+    return this.heartbeats.state;
   }
 
   get known(): boolean {
@@ -122,7 +122,7 @@ export class Membership implements Greeted {
   }
 
   get quiet(): boolean {
-    return this.state?.history.quiet === true;
+    return this.state?.epoch.quiet === true;
   }
 
   /** Milliseconds left of the quiet period, as things stand. */
@@ -139,12 +139,12 @@ export class Membership implements Greeted {
     return known ? undefined : new Error('Redis has not answered yet');
   }
 
-  /** Nothing more is sent until the history has been checked. */
+  /** Nothing more is sent until the epoch has been checked. */
   doubt(lostScript?: Script): void {
     if (lostScript) this.recognizer?.scriptLost(lostScript);
     this.doubts++;
     this.openSince = Infinity;
-    this.greetNow();
+    this.heartbeatNow();
   }
 
   /** Connects again, and finds out anew what the server can do. */
@@ -153,7 +153,7 @@ export class Membership implements Greeted {
     this.connection.drop(cause);
   }
 
-  greetNow(): void {
+  heartbeatNow(): void {
     this.greetAgain = true;
     this.pause.wake();
   }
@@ -177,25 +177,25 @@ export class Membership implements Greeted {
     this.closed = true;
     this.pause.wake();
     if (leave && !this.connection.problem()) {
-      // A greeting that is under way may put this instance on the roster, even for the first time.
-      const left = this.greeting.then(() => this.state && this.greeter.leave(this.scan.reached));
+      // A heartbeat that is under way may put this instance on the roster, even for the first time.
+      const left = this.heartbeat.then(() => this.state && this.heartbeats.leave(this.scan.reached));
       await orAfter(left, SECOND_CONNECTION_AFTER, undefined).catch(() => undefined);
     }
     this.connection.close();
     this.subscriber?.close();
   }
 
-  private async keepGreeting(): Promise<void> {
+  private async keepSending(): Promise<void> {
     while (!this.closed) {
       const { client } = this.connection;
       const start = now();
       this.greetAgain = false;
       // A server that no witness has named may be a former primary, and its record is not to be believed.
       if (client && this.trust.everGiven) {
-        this.greeting = this.greet().catch((error: Error) => {
+        this.heartbeat = this.greet().catch((error: Error) => {
           if (client === this.connection.client) this.startOver(error);
         });
-        await this.greeting;
+        await this.heartbeat;
         void this.subscriber?.catchUp();
       }
       if (!this.closed && !this.greetAgain) await this.pause.until(start + this.interval());
@@ -203,9 +203,9 @@ export class Membership implements Greeted {
   }
 
   private interval(): number {
-    if (!this.quiet || !this.known) return GREET_EVERY;
-    // A millisecond for each instance, so that a large fleet's greetings leave room for putting leases back.
-    return Math.min(this.quietFor(), Math.max(GREET_WHILE_QUIET, this.roster.size), GREET_EVERY);
+    if (!this.quiet || !this.known) return HEARTBEAT_EVERY;
+    // A millisecond for each instance, so that a large fleet's heartbeats leave room for putting leases back.
+    return Math.min(this.quietFor(), Math.max(HEARTBEAT_WHILE_QUIET, this.roster.size), HEARTBEAT_EVERY);
   }
 
   private async greet(): Promise<void> {
@@ -224,7 +224,7 @@ export class Membership implements Greeted {
       }
     } catch (error) {
       if (!this.hasMoved(this.abilities ? legacyRecord : spare, error as Error)) throw error;
-      return this.greetNow();
+      return this.heartbeatNow();
     }
     // Writing a lease again takes its key's expiry off.
     if (this.eviction.judge(this.info)) void restoreLeases(context, () => !this.closed);
@@ -243,7 +243,7 @@ export class Membership implements Greeted {
   private async lookOnly(): Promise<void> {
     const sentAt = now();
     const [info, time] = await Promise.all([readInfo(this.connection), this.connection.call('time')]);
-    this.greeter.state = undefined;
+    this.heartbeats.state = undefined;
     this.overlap = 0;
     this.proof.longest = Infinity;
     this.info = info;
@@ -255,11 +255,11 @@ export class Membership implements Greeted {
     const scan = this.scan.report(this.state !== undefined && !this.eviction.expires);
     const slots = placement.cluster?.slots();
     const before = this.state;
-    const greeted = this.greeter.greet({ ...records, recognizer, doubted: !this.known, slots, ...scan });
-    // What waited for a greeting can follow it on the connection.
+    const greeted = this.heartbeats.greet({ ...records, recognizer, doubted: !this.known, slots, ...scan });
+    // What waited for a heartbeat can follow it on the connection.
     this.events.ready();
     const state = await greeted;
-    const { id, quiet, overtaken } = state.history;
+    const { id, quiet, overtaken } = state.epoch;
     // Release 0.1.0 writes no record while the slot of that record is on its way, so it would go unheard.
     if (placement.cluster?.hasMoving()) this.roster.suspectLegacy();
     this.info = state.info;
@@ -274,14 +274,14 @@ export class Membership implements Greeted {
       // Also when nobody waits for this instance. Turns on a shard that is down must not keep this one quiet.
       this.turnsRestored = orAfter(context.restoreTurns(state.sameServer), QUIET_MIN, undefined);
     }
-    if (channels.quiet.hasSubscribers && before?.history.quiet && (!quiet || state.changed)) {
+    if (channels.quiet.hasSubscribers && before?.epoch.quiet && (!quiet || state.changed)) {
       channels.quiet.publish({
-        lasted: Math.max(Math.min(state.now, before.quietUntil) - before.history.since, 0),
+        lasted: Math.max(Math.min(state.now, before.quietUntil) - before.epoch.since, 0),
       });
     }
     const proving = this.proof.update(state, placement.witnesses?.replicas());
     // That is usually a moment, and holding everything for it keeps claims in their order.
-    if (proving) this.events.hold(orAfter(proving, GREET_WHILE_QUIET, undefined));
+    if (proving) this.events.hold(orAfter(proving, HEARTBEAT_WHILE_QUIET, undefined));
     if (state.awaited && this.restoring !== id) void this.restore(id);
     if (state.scanFrom) void this.scan.takeTurn(state.scanFrom);
     if (state.unannounced && !this.mute) {
@@ -292,14 +292,14 @@ export class Membership implements Greeted {
     }
   }
 
-  /** The quiet period waits until a greeting says that this is done. */
-  private async restore(historyId: string): Promise<void> {
-    const wanted = (): boolean => this.restoring === historyId && !this.closed;
-    this.restoring = historyId;
+  /** The quiet period waits until a heartbeat says that this is done. */
+  private async restore(epochId: string): Promise<void> {
+    const wanted = (): boolean => this.restoring === epochId && !this.closed;
+    this.restoring = epochId;
     await Promise.all([restoreLeases(this.context, wanted), this.turnsRestored]);
     if (!wanted()) return;
-    this.greeter.restored = historyId;
-    this.greetNow();
+    this.heartbeats.restored = epochId;
+    this.heartbeatNow();
   }
 
   /** Not where a failover shows only after the script has run: another's script may then have granted it wrongly. */

@@ -1,6 +1,6 @@
 import { randomBytes } from 'node:crypto';
 import type { Connection } from '../connection/connection.js';
-import type { Signs } from './greeting.js';
+import type { Signs } from './heartbeat.js';
 import type { FailoverSign, Info } from '../connection/probe.js';
 import { JOBS } from '../scripts/jobs.js';
 import { LOCKS } from '../scripts/locks.js';
@@ -11,7 +11,7 @@ import { SWEEP } from '../scripts/sweep.js';
 
 const BATCH_SCRIPTS = [LOCKS, RATES, JOBS, RESULTS, SWEEP];
 
-/** Tells whether the server behind a connection is still the one that a history began on. */
+/** Tells whether the server behind a connection is still the one that an epoch began on. */
 export class Recognizer {
   /** The batch scripts with a canary's name in their text, where the script cache is the sign. */
   private named = new Map<Script, Script>();
@@ -23,7 +23,7 @@ export class Recognizer {
     readonly sign: FailoverSign,
   ) {}
 
-  /** The form of a batch script that only a server in the present history has, if that is needed. */
+  /** The form of a batch script that only a server in the present epoch has, if that is needed. */
   namedScript(plain: Script): Script | undefined {
     return this.named.get(plain);
   }
@@ -43,7 +43,7 @@ export class Recognizer {
     return run === run_id && (replid === master_replid || !/[^0]/.test(master_replid2));
   }
 
-  /** Marks the server for a history that begins on it. `canary` is one that it is known to have already. */
+  /** Marks the server for an epoch that begins on it. `canary` is one that it is known to have already. */
   async mark(info: Info | undefined, canary = newName()): Promise<Signs> {
     // Where INFO is the sign, only instances with fewer permissions than this one would look for the canary.
     const loaded = this.load([canaryScript(canary)]);

@@ -1,7 +1,7 @@
 import { createHash } from 'node:crypto';
 import { now } from '../../../core/clock.js';
 import { OUT_OF_TOUCH } from '../../../core/time-limits.js';
-import type { Announcement, Members, Memory, Welcome } from './greeting.js';
+import type { Announcement, Members, Memory, Welcome } from './heartbeat.js';
 
 /** What this instance remembers of who uses a range of keys, from one of its servers to the next. */
 export class Roster {
@@ -10,11 +10,11 @@ export class Roster {
   /** Its connection died in silence, so others may have joined unheard. */
   unsure = false;
   private members: Members = {};
-  /** The history and the version of which `members` is a copy. */
-  private copied = { history: '', version: 0 };
+  /** The epoch and the version of which `members` is a copy. */
+  private copied = { epoch: '', version: 0 };
   private longest = 0;
   private legacy = false;
-  /** When release 0.1.0 seemed to join, until a later greeting has shown whether it did. */
+  /** When release 0.1.0 seemed to join, until a later heartbeat has shown whether it did. */
   private suspectedAt: number | undefined;
   /** A flush has wiped out what would show that. */
   private suspectFlushed = false;
@@ -41,14 +41,14 @@ export class Roster {
     return Object.keys(this.members).length;
   }
 
-  versionIn(history: string): number {
-    return history === this.copied.history ? this.copied.version : 0;
+  versionIn(epoch: string): number {
+    return epoch === this.copied.epoch ? this.copied.version : 0;
   }
 
-  hear({ instance, longest, history, version }: Announcement): void {
+  hear({ instance, longest, epoch, version }: Announcement): void {
     // Whoever has missed no change need not read the whole roster again.
-    if (history === this.copied.history && version === this.copied.version + 1) {
-      this.copied = { history, version };
+    if (epoch === this.copied.epoch && version === this.copied.version + 1) {
+      this.copied = { epoch, version };
       if (longest > 0) this.members[instance] = longest;
       else delete this.members[instance];
     }
@@ -65,16 +65,16 @@ export class Roster {
     this.suspectFlushed = this.suspectedAt !== undefined;
   }
 
-  /** An announcement may have overtaken the answer to a greeting that was sent before it. */
-  update({ members, longest, legacy, history }: Welcome, sentAt: number): void {
+  /** An announcement may have overtaken the answer to a heartbeat that was sent before it. */
+  update({ members, longest, legacy, epoch }: Welcome, sentAt: number): void {
     this.members = members ?? this.members;
-    if (members) this.copied = { history: history.id, version: history.version };
+    if (members) this.copied = { epoch: epoch.id, version: epoch.version };
     this.longest = longest;
     this.legacy = legacy;
     if ((this.suspectedAt ?? 0) < sentAt) this.suspectedAt = undefined;
     this.suspectFlushed &&= this.suspectedAt !== undefined;
     this.returning = true;
-    this.unsure &&= history.quiet;
+    this.unsure &&= epoch.quiet;
     for (const [id, { at }] of this.announced) if (at < sentAt) this.announced.delete(id);
   }
 

@@ -9,7 +9,7 @@ import type { Script } from '../scripts/script.js';
 import { CLOSE_SEAL, ENTER_SEAL, MAKE_SEAL } from '../scripts/seals.js';
 import { SetupError } from '../setup-error.js';
 
-/** A slot's seal in one history, and the record in which it is entered. */
+/** A slot's seal in one epoch, and the record in which it is entered. */
 export interface Seal extends Check {
   readonly record: string;
 }
@@ -45,20 +45,19 @@ export class Seals {
     return this.names.seal(this.numbers.get(slot)!);
   }
 
-  /** Makes the seal valid. Gives `false` if its history is over, as it is once a slot has lost its seal. */
+  /** Makes the seal valid. Gives `false` if its epoch is over, as it is once a slot has lost its seal. */
   apply(seal: Seal): Promise<boolean> {
-    const job = `${seal.historyId} ${seal.key}`;
+    const job = `${seal.epochId} ${seal.key}`;
     const applied = this.underWay.get(job) ?? this.make(seal).finally(() => this.underWay.delete(job));
     this.underWay.set(job, applied);
     return applied;
   }
 
   /** Any instance can finish what another began, so none waits for one that has died. */
-  private async make({ key, historyId, record }: Seal): Promise<boolean> {
+  private async make({ key, epochId, record }: Seal): Promise<boolean> {
     const serial = (await this.run(MAKE_SEAL, key, randomBytes(6).toString('base64url'))) as string;
-    if ((await this.run(ENTER_SEAL, record, historyId, String(calculateSlot(key)), serial)) === 0)
-      return false;
-    await this.run(CLOSE_SEAL, key, historyId, serial);
+    if ((await this.run(ENTER_SEAL, record, epochId, String(calculateSlot(key)), serial)) === 0) return false;
+    await this.run(CLOSE_SEAL, key, epochId, serial);
     return true;
   }
 

@@ -37,7 +37,7 @@ export const OPEN_BATCH = `
 -- ARGV[2]      the time after which the batch must do nothing
 -- ARGV[3]      the time until which ARGV[4] need not be checked again
 -- ARGV[4]      the start of the master_replid that the sender knows, or '' if this is checked in another way
--- ARGV[5]      the id of the history that the sender knows, or '' likewise
+-- ARGV[5]      the id of the epoch that the sender knows, or '' likewise
 -- ARGV[6]      e if keys may expire and p if not, the Mode's letter, a space, and the sender's id, owner and channel
 -- ARGV[6 + i]  the id of operation i
 -- Then pairs of an action and the last operation that has it. The last pair leaves that number out.

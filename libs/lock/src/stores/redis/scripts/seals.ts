@@ -11,19 +11,19 @@ redis.call('HSETNX', KEYS[1], 'serial', ARGV[1])
 return redis.call('HGET', KEYS[1], 'serial')
 `);
 
-/** Enters a seal in the record, or finds that the slot had another one in this history. */
+/** Enters a seal in the record, or finds that the slot had another one in this epoch. */
 export const ENTER_SEAL = script(`
 -- KEYS[1]  the server's record
--- ARGV     the id of the history, the slot, and the seal's serial
--- Gives 1 if the slot has lost nothing in that history, and 0 if the history is over.
+-- ARGV     the id of the epoch, the slot, and the seal's serial
+-- Gives 1 if the slot has lost nothing in that epoch, and 0 if the epoch is over.
 local SLOTS_PER_FIELD = 64
-local record, history, slot, serial = KEYS[1], ARGV[1], ARGV[2] + 0, ARGV[3]
-if redis.call('HGET', record, 'id') ~= history then return 0 end
+local record, epoch, slot, serial = KEYS[1], ARGV[1], ARGV[2] + 0, ARGV[3]
+if redis.call('HGET', record, 'id') ~= epoch then return 0 end
 redis.call('HDEL', record, '')
 
 local field, place = 's:' .. math.floor(slot / SLOTS_PER_FIELD), ' ' .. slot % SLOTS_PER_FIELD .. '='
 local entries = redis.call('HGET', record, field) or ''
-if string.match(entries, '^%S*') ~= history then entries = history end
+if string.match(entries, '^%S*') ~= epoch then entries = epoch end
 local entered = string.match(entries, place .. '(%S+)')
 if not entered then redis.call('HSET', record, field, entries .. place .. serial) end
 if not entered or entered == serial then return 1 end
@@ -33,10 +33,10 @@ redis.call('HDEL', record, 'id')
 return 0
 `);
 
-/** Makes a seal valid for a history, unless it has been lost since it was entered. */
+/** Makes a seal valid for an epoch, unless it has been lost since it was entered. */
 export const CLOSE_SEAL = script(`
 -- KEYS[1]  the seal
--- ARGV     the id of the history, and the serial that the record has
+-- ARGV     the id of the epoch, and the serial that the record has
 redis.call('HDEL', KEYS[1], '')
 if redis.call('HGET', KEYS[1], 'serial') == ARGV[2] then redis.call('HSET', KEYS[1], 'id', ARGV[1]) end
 `);

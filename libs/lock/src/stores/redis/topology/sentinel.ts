@@ -1,7 +1,7 @@
 import { Alarm, now } from '../../../core/clock.js';
 import { REPLICA_WAIT, WITNESS_EVERY } from '../../../core/time-limits.js';
 import type { Connection, Endpoint } from '../connection/connection.js';
-import { fieldsOf } from '../recovery/greeting.js';
+import { fieldsOf } from '../recovery/heartbeat.js';
 import type { Context } from '../batching/operation.js';
 import { wholeKeyspace } from './placement.js';
 import { type Info, readInfo } from '../connection/probe.js';

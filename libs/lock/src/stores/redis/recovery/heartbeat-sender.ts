@@ -1,14 +1,14 @@
 import { now } from '../../../core/clock.js';
 import type { Connection } from '../connection/connection.js';
-import { type Greeting, sendGreeting, type Signs, type Welcome } from './greeting.js';
+import { type Heartbeat, sendHeartbeat, type Signs, type Welcome } from './heartbeat.js';
 import type { Records } from '../names.js';
 import type { Context } from '../batching/operation.js';
 import { type Info, readInfo } from '../connection/probe.js';
 import { newName, type Recognizer } from './recognizer.js';
 import type { Roster } from './roster.js';
 
-/** What a greeter needs of its server. */
-export interface Greeted {
+/** What a heartbeat sender needs of its server. */
+export interface HeartbeatReply {
   readonly connection: Connection;
   readonly roster: Roster;
   readonly rosterChannel: string;
@@ -18,19 +18,19 @@ export interface Greeted {
   heardAllSince(time: number): Promise<boolean>;
 }
 
-export interface Visit extends Records, Pick<Greeting, 'scans' | 'scannedTo' | 'slots'> {
+export interface Visit extends Records, Pick<Heartbeat, 'scans' | 'scannedTo' | 'slots'> {
   readonly recognizer: Recognizer;
   /** The server may have changed, so nothing is sent on the strength of what was known. */
   readonly doubted: boolean;
 }
 
-/** What the last greeting found. */
+/** What the last heartbeat found. */
 export interface ServerState extends Welcome, Records {
   readonly info: Info | undefined;
   /** The local time at which it was sent, and the longest lease that it announced. */
   readonly sentAt: number;
   readonly announced: number;
-  /** The history is not the one that the greeting before it found. */
+  /** The epoch is not the one that the heartbeat before it found. */
   readonly changed: boolean;
   /** It is the process that was greeted before, in the same role. */
   readonly sameServer: boolean;
@@ -47,42 +47,42 @@ interface Findings {
   readonly legacyGrants: Signs | undefined;
 }
 
-/** Learns which history a server is in, begins a new one if it has lost data, and keeps this instance on its roster. */
-export class Greeter {
+/** Learns which epoch a server is in, begins a new one if it has lost data, and keeps this instance on its roster. */
+export class HeartbeatSender {
   state: ServerState | undefined;
-  /** When the latest greeting was sent, answered or not. */
+  /** When the latest heartbeat was sent, answered or not. */
   askedAt = -Infinity;
-  /** The id of the history in which this instance has put its leases back. */
+  /** The id of the epoch in which this instance has put its leases back. */
   restored = '';
-  /** The next greeting begins a history, although the server has lost nothing. */
+  /** The next heartbeat begins an epoch, although the server has lost nothing. */
   mustBegin = false;
 
   constructor(
     private readonly context: Context,
-    private readonly server: Greeted,
+    private readonly server: HeartbeatReply,
   ) {}
 
   async greet(visit: Visit): Promise<ServerState> {
-    const known = this.state?.record === visit.record ? this.state.history : undefined;
+    const known = this.state?.record === visit.record ? this.state.epoch : undefined;
     if (known && !visit.doubted) {
       // Usually nothing has changed, and one round trip shows it.
       const info = readInfo(this.server.connection);
-      const greeting = this.greeting(visit, known.id);
+      const heartbeat = this.heartbeat(visit, known.id);
       const [fields, same, welcome] = await Promise.all([
         info,
         visit.recognizer.recognizes(known, info),
-        this.send(visit, greeting),
+        this.send(visit, heartbeat),
       ]);
-      if (same && welcome) return this.accept(visit, greeting, welcome, { info: fields, sameServer: true });
+      if (same && welcome) return this.accept(visit, heartbeat, welcome, { info: fields, sameServer: true });
     }
     // The script does nothing if another instance has changed the record since we read it.
     for (;;) {
       const found = await this.look(visit);
-      const greeting = await this.compose(visit, found);
-      const welcome = await this.send(visit, greeting);
+      const heartbeat = await this.compose(visit, found);
+      const welcome = await this.send(visit, heartbeat);
       if (!welcome) continue;
-      if (greeting.begin) this.mustBegin = false;
-      return this.accept(visit, greeting, welcome, found);
+      if (heartbeat.begin) this.mustBegin = false;
+      return this.accept(visit, heartbeat, welcome, found);
     }
   }
 
@@ -90,7 +90,7 @@ export class Greeter {
   async leave(scannedTo: string | undefined): Promise<void> {
     const state = this.state!;
     const [instance, channel] = [this.context.instance.id, this.server.rosterChannel];
-    await this.send(state, { instance, channel, expected: state.history.id, leaving: true, scannedTo });
+    await this.send(state, { instance, channel, expected: state.epoch.id, leaving: true, scannedTo });
   }
 
   private async look(visit: Visit): Promise<Findings> {
@@ -108,7 +108,7 @@ export class Greeter {
       : undefined;
     const open = theirs?.quietUntil === 0 ? { ...theirs, canary: theirs.run } : undefined;
     const [recordIsCurrent, sameServer, openIsCurrent] = await Promise.all(
-      [onRecord, this.state?.history, open].map(
+      [onRecord, this.state?.epoch, open].map(
         async (signs) => !!signs && visit.recognizer.recognizes(signs, info),
       ),
     );
@@ -121,28 +121,28 @@ export class Greeter {
     };
   }
 
-  private async compose(visit: Visit, found: Findings): Promise<Greeting> {
+  private async compose(visit: Visit, found: Findings): Promise<Heartbeat> {
     const { roster, overlap } = this.server;
     const { onRecord, sameServer, legacyGrants } = found;
     const last = this.state;
-    const greeting = this.greeting(visit, onRecord?.id ?? '');
+    const heartbeat = this.heartbeat(visit, onRecord?.id ?? '');
     // An instance that was not here when slots arrived cannot know whether their locks came with them.
     const unaccounted = this.mustBegin || (!roster.returning && onRecord?.slots !== (visit.slots ?? ''));
-    if (!found.recordIsCurrent || unaccounted) Object.assign(greeting, await this.begin(visit, found));
-    await visit.recognizer.nameScripts(greeting.canary ?? onRecord!.canary);
-    if (!greeting.begin && onRecord?.id === last?.history.id) return greeting;
+    if (!found.recordIsCurrent || unaccounted) Object.assign(heartbeat, await this.begin(visit, found));
+    await visit.recognizer.nameScripts(heartbeat.canary ?? onRecord!.canary);
+    if (!heartbeat.begin && onRecord?.id === last?.epoch.id) return heartbeat;
 
     // Only a flush, or a new place for the record, leaves the server, its subscriptions and its role as they were.
-    const flushed = sameServer && !last!.history.quiet && visit.recognizer.sign !== 'replica';
+    const flushed = sameServer && !last!.epoch.quiet && visit.recognizer.sign !== 'replica';
     const heardAll = flushed && !unaccounted && (await this.server.heardAllSince(last!.sentAt));
     // Release 0.1.0 does not notice a flush, and may not have waited for this instance after a restart.
     const overtaken = (flushed && last!.legacy) || (!found.recordIsCurrent && legacyGrants !== undefined);
-    const recalled = greeting.begin ? undefined : onRecord?.recalled;
+    const recalled = heartbeat.begin ? undefined : onRecord?.recalled;
     const memory = roster.returning ? { ...roster.recall(heardAll, sameServer, recalled), overtaken } : {};
-    return { ...greeting, ...memory, version: 0, overlap: flushed ? 0 : overlap };
+    return { ...heartbeat, ...memory, version: 0, overlap: flushed ? 0 : overlap };
   }
 
-  private async begin(visit: Visit, found: Findings): Promise<Partial<Greeting>> {
+  private async begin(visit: Visit, found: Findings): Promise<Partial<Heartbeat>> {
     const { info, onRecord, sameServer, legacyGrants } = found;
     const usesCache = visit.recognizer.sign === 'script-cache';
     // Beside release 0.1.0 only our record is new, and nobody knows of a loss of data.
@@ -150,11 +150,11 @@ export class Greeter {
     // A canary that is still good is kept, so that the script cache does not grow with every flush.
     let canary: string | undefined;
     if (continues && usesCache) canary = legacyGrants.canary;
-    else if (sameServer) canary = (usesCache ? undefined : onRecord?.canary) ?? this.state!.history.canary;
+    else if (sameServer) canary = (usesCache ? undefined : onRecord?.canary) ?? this.state!.epoch.canary;
     return { ...(await visit.recognizer.mark(info, canary)), begin: newName(), continues };
   }
 
-  private greeting(visit: Visit, expected: string): Greeting {
+  private heartbeat(visit: Visit, expected: string): Heartbeat {
     const { instance, names } = this.context;
     return {
       instance: instance.id,
@@ -174,13 +174,13 @@ export class Greeter {
 
   private accept(
     { record, legacyRecord }: Visit,
-    { heard, longest }: Greeting,
+    { heard, longest }: Heartbeat,
     welcome: Welcome,
     { info, sameServer }: Pick<Findings, 'info' | 'sameServer'>,
   ): ServerState {
     const sentAt = this.askedAt;
     this.server.roster.update(welcome, sentAt);
-    // What was heard is told only to a history that this instance did not know.
+    // What was heard is told only to an epoch that this instance did not know.
     return (this.state = {
       ...welcome,
       record,
@@ -193,12 +193,12 @@ export class Greeter {
     });
   }
 
-  private send(records: Records, greeting: Partial<Greeting>): Promise<Welcome | undefined> {
+  private send(records: Records, heartbeat: Partial<Heartbeat>): Promise<Welcome | undefined> {
     this.askedAt = now();
-    return sendGreeting(this.server.connection, records, greeting);
+    return sendHeartbeat(this.server.connection, records, heartbeat);
   }
 }
 
-function legacyField({ recognizer }: Visit): Greeting['legacyField'] {
+function legacyField({ recognizer }: Visit): Heartbeat['legacyField'] {
   return recognizer.sign === 'info-in-script' ? 'state1' : 'canary1';
 }

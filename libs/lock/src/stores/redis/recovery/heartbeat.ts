@@ -1,8 +1,8 @@
-// What an instance and the greeting script say to each other.
+// What an instance and the heartbeat script say to each other.
 import type { Connection } from '../connection/connection.js';
 import type { Argument } from '../connection/ioredis.js';
 import type { Records } from '../names.js';
-import { GREET } from '../scripts/greet.js';
+import { HEARTBEAT } from '../scripts/heartbeat.js';
 
 /** What shows that a server is still the one that it was. */
 export interface Signs {
@@ -14,10 +14,10 @@ export interface Signs {
 }
 
 /** A stretch of time in which one server lost no write. Times are by its clock. */
-export interface History extends Signs {
+export interface Epoch extends Signs {
   id: string;
   since: number;
-  /** It began on data from an earlier history, which may include holders that have ended. */
+  /** It began on data from an earlier epoch, which may include holders that have ended. */
   inherited: boolean;
   /** Nothing may be granted yet. */
   quiet: boolean;
@@ -39,12 +39,12 @@ export interface Announcement {
   longest: number;
   /** It found that the server had lost data. */
   began: boolean;
-  /** The id of the history, and the version of its roster after this change. */
-  history: string;
+  /** The id of the epoch, and the version of its roster after this change. */
+  epoch: string;
   version: number;
 }
 
-/** What an instance tells a history that is not the one it last knew. */
+/** What an instance tells an epoch that is not the one it last knew. */
 export interface Memory {
   /** Left out if the record already has these. */
   members?: Members;
@@ -56,25 +56,25 @@ export interface Memory {
   heard: 'all' | 'most' | 'unsure';
 }
 
-export interface Greeting extends Partial<Memory>, Partial<Signs> {
+export interface Heartbeat extends Partial<Memory>, Partial<Signs> {
   instance: string;
   longest: number;
   /** Where changes to the roster are announced. */
   channel: string;
-  /** The id of the history that the instance found on record, or ''. */
+  /** The id of the epoch that the instance found on record, or ''. */
   expected: string;
-  /** That history is over, and one with this id and the given signs begins. */
+  /** That epoch is over, and one with this id and the given signs begins. */
   begin?: string;
   overtaken?: boolean;
   /** Only its record is new, so it needs no quiet period. */
   continues?: boolean;
   /** How long a deposed primary could go on being believed. */
   overlap: number;
-  /** The id of the history in which it has put its leases back. */
+  /** The id of the epoch in which it has put its leases back. */
   restored: string;
   /** The version of the roster that it has. */
   version: number;
-  /** The field in which release 0.1.0 would keep this server's history. */
+  /** The field in which release 0.1.0 would keep this server's epoch. */
   legacyField: 'state1' | 'canary1';
   /** Where our own writes to that field are announced. */
   legacyChannel: string;
@@ -89,7 +89,7 @@ export interface Greeting extends Partial<Memory>, Partial<Signs> {
 
 export interface Welcome {
   now: number;
-  history: History;
+  epoch: Epoch;
   /** When the quiet period ends at the latest, as things stand. */
   quietUntil: number;
   /** The quiet period waits for this instance. */
@@ -107,21 +107,21 @@ export interface Welcome {
   scanFrom?: string;
 }
 
-/** Gives nothing if the server's history is not the expected one. */
-export async function sendGreeting(
+/** Gives nothing if the server's epoch is not the expected one. */
+export async function sendHeartbeat(
   connection: Connection,
   { record, legacyRecord }: Records,
-  greeting: Partial<Greeting>,
+  heartbeat: Partial<Heartbeat>,
 ): Promise<Welcome | undefined> {
-  const args = [2, record, legacyRecord, ...encodeGreeting(greeting)];
-  const reply = await connection.call('evalsha', [GREET.sha, ...args]).catch((error: Error) => {
+  const args = [2, record, legacyRecord, ...encodeHeartbeat(heartbeat)];
+  const reply = await connection.call('evalsha', [HEARTBEAT.sha, ...args]).catch((error: Error) => {
     if (!error.message.includes('NOSCRIPT')) throw error;
-    return connection.call('eval', [GREET.text, ...args]);
+    return connection.call('eval', [HEARTBEAT.text, ...args]);
   });
   return Array.isArray(reply) ? decodeWelcome(reply as string[]) : undefined;
 }
 
-function encodeGreeting({ members = {}, ...rest }: Partial<Greeting>): Argument[] {
+function encodeHeartbeat({ members = {}, ...rest }: Partial<Heartbeat>): Argument[] {
   const given = Object.entries(rest).filter(([, value]) => value !== undefined && value !== false);
   const remembered = Object.entries(members).map(([id, longest]) => [`m:${id}`, longest]);
   return [...given, ...remembered].flat().map(String);
@@ -135,7 +135,7 @@ function decodeWelcome(reply: string[]): Welcome {
   const members = Object.keys(fields).filter((name) => name.startsWith('m:'));
   return {
     now: number('now'),
-    history: {
+    epoch: {
       ...{
         id,
         run,
