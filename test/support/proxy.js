@@ -4,44 +4,90 @@ const { now } = require('./wait');
 
 const both = ['requests', 'replies'];
 
+/** A limited link passes data on in pieces of this many bytes, and stops reading while this many are waiting. */
+const PIECE = 4096;
+const BUFFER = 65_536;
+/** How much of a timer's lateness a limited link makes up for, in milliseconds. */
+const TIMER_SLACK = 20;
+
+/** The bandwidth of one direction, which all connections through a proxy share. */
+class Wire {
+  bitsPerSecond = Infinity;
+  #freeAt = 0;
+
+  /** Takes the wire for that many bytes, behind those already on it, and gives the time at which they are through. */
+  reserve(bytes, readyAt) {
+    this.#freeAt = Math.max(this.#freeAt, readyAt) + (bytes * 8000) / this.bitsPerSecond;
+    return this.#freeAt;
+  }
+}
+
 /** One direction of a connection. Like TCP it may be late, but keeps its order; `null` is the close. */
 class Lane {
   held = false;
   delay = 0;
   #queue = [];
+  #waiting = 0;
+  /** When the last piece was through. A late timer must not leave the wire idle, so the next counts from then. */
+  #sentAt = 0;
   #timer;
+  #source;
   #target;
+  #wire;
 
-  constructor(target) {
+  constructor(source, target, wire) {
+    this.#source = source;
     this.#target = target;
+    this.#wire = wire;
+  }
+
+  get #limited() {
+    return this.#wire.bitsPerSecond < Infinity;
   }
 
   push(data) {
-    this.#queue.push({ data, due: now() + this.delay });
+    const due = now() + this.delay;
+    if (data && this.#limited) {
+      for (let at = 0; at < data.length; at += PIECE)
+        this.#queue.push({ data: data.subarray(at, at + PIECE), due });
+    } else this.#queue.push({ data, due });
+    this.#waiting += data?.length ?? 0;
     this.flush();
   }
 
   flush() {
     clearTimeout(this.#timer);
     while (!this.held && this.#queue.length > 0) {
-      const early = this.#queue[0].due - now();
+      const [next] = this.#queue;
+      // Each connection has one piece on the wire at a time, so they share it evenly.
+      if (this.#limited && next.data && next.due <= now()) {
+        next.throughAt ??= this.#wire.reserve(
+          next.data.length,
+          Math.max(next.due, this.#sentAt, now() - TIMER_SLACK),
+        );
+      }
+      const early = (next.throughAt ?? next.due) - now();
       if (early > 0) {
         this.#timer = setTimeout(() => this.flush(), early).unref();
-        return;
+        break;
       }
-      const { data } = this.#queue.shift();
-      if (data) this.#target.write(data);
+      this.#queue.shift();
+      this.#sentAt = next.throughAt ?? 0;
+      this.#waiting -= next.data?.length ?? 0;
+      if (next.data) this.#target.write(next.data);
       else this.#target.end(() => this.#target.destroy());
     }
+    if (this.#limited && this.#waiting > BUFFER) this.#source.pause();
+    else this.#source.resume();
   }
 }
 
 /** One connection through the proxy. `greeting` is the first thing that its client sent. */
 class Link {
-  constructor(client, server) {
+  constructor(client, server, wires) {
     this.sockets = { requests: client, replies: server };
-    this.requests = new Lane(server);
-    this.replies = new Lane(client);
+    this.requests = new Lane(client, server, wires.requests);
+    this.replies = new Lane(server, client, wires.replies);
   }
 
   hold(direction) {
@@ -62,6 +108,9 @@ class Link {
 /** A TCP proxy in front of a loopback port. A `direction` is 'requests' or 'replies'; none means both. */
 class Proxy extends Listener {
   links = new Set();
+  /** How many connections it has accepted. */
+  accepted = 0;
+  #wires = { requests: new Wire(), replies: new Wire() };
   #faults = [];
   #taps = new Set();
   #refusing = false;
@@ -97,6 +146,11 @@ class Proxy extends Listener {
     });
   }
 
+  /** Limits the bandwidth of a direction, or of each, until `heal()`. All connections share it. */
+  limit(bitsPerSecond, direction) {
+    for (const name of direction ? [direction] : both) this.#wires[name].bitsPerSecond = bitsPerSecond;
+  }
+
   /** Throws away each chunk that contains `text`. Only pushed messages can go without derailing the protocol. */
   drop(direction, text) {
     return this.tap((chunk) => chunk.direction === direction && chunk.data.includes(text));
@@ -125,6 +179,7 @@ class Proxy extends Listener {
     this.#refusing = false;
     this.#faults = [];
     this.#taps.clear();
+    this.limit(Infinity);
     for (const link of this.links) {
       for (const name of both) Object.assign(link[name], { held: false, delay: 0 }).flush();
     }
@@ -137,7 +192,8 @@ class Proxy extends Listener {
 
   accept(client) {
     if (this.#refusing) return void client.destroy();
-    const link = new Link(client, net.connect({ host, port: this.target, noDelay: true }));
+    const link = new Link(client, net.connect({ host, port: this.target, noDelay: true }), this.#wires);
+    this.accepted++;
     this.links.add(link);
     for (const fault of this.#faults) fault(link);
     let open = 2;
