@@ -18,10 +18,10 @@ interface Amount {
 /** The calls on one key, kept as the script for Redis keeps them. */
 class Window {
   end = 0;
-  /** By call, oldest first. Each stands for as many of Redis's entries as its amount. */
+  /** By the call's id, oldest first. A call's amount is the number of entries that it would have in Redis. */
   private readonly calls = new Map<string, Amount>();
   private entries = 0;
-  /** By slot. */
+  /** The cost that has no entries, added up by slot of the window. */
   private readonly ledger = new Map<number, Amount>();
 
   constructor(private readonly per: number) {}
@@ -86,16 +86,22 @@ class Window {
     return [...this.ledger.values()].reduce((total, { amount }) => total + amount, this.entries);
   }
 
+  /** Milliseconds until this amount has left the window, or the whole window if it has less. */
   private timeUntilFreed(amount: number, time: number): number {
     const oldest = [...this.ledger.values()];
     let wanted = amount;
-    for (const call of this.calls.values()) if (oldest.push(call) && (wanted -= call.amount) <= 0) break;
+    for (const call of this.calls.values()) {
+      oldest.push(call);
+      wanted -= call.amount;
+      if (wanted <= 0) break;
+    }
     let freed = 0;
-    const last = oldest
-      .sort((one, other) => one.time - other.time)
-      .find((each) => (freed += each.amount) >= amount);
-    // The age first: in another order, rounding can give more than the window.
-    return last ? Math.max(Math.ceil(this.per - (time - last.time)), 1) : this.per;
+    for (const each of oldest.sort((one, other) => one.time - other.time)) {
+      freed += each.amount;
+      // The age is worked out first, since `each.time + per - time` can round to more than the window.
+      if (freed >= amount) return Math.max(Math.ceil(this.per - (time - each.time)), 1);
+    }
+    return this.per;
   }
 }
 

@@ -8,17 +8,26 @@ export interface Check {
   readonly epochId: string;
 }
 
-/** What a batch says besides its operations. `OPEN_BATCH` describes each. */
+/** What a batch says besides its operations. Times are by the server's clock, except `sentAt`. */
 export interface Header {
+  /** By the sender's clock. The script only stores it, and compares it with the same sender's other times. */
   readonly sentAt: number;
+  /** A batch that arrives after this does nothing. */
   readonly notAfter: number;
+  /** Until when `replid` need not be checked again. */
   readonly checkedUntil: number;
+  /** The start of the `master_replid` that the sender knows, or '' if a failover is noticed in another way. */
   readonly replid: string;
   readonly check?: Check;
+  /** Whether keys may have an expiry in Redis. */
+  readonly expires?: boolean;
+  /** One of `Mode`. */
+  readonly mode?: string;
+  /** The instance's id, its `host:pid` and its wake-up channel, with spaces between them. */
   readonly sender: string;
 }
 
-/** One call has one script, and on a sharded server one slot. */
+/** Splits operations into script calls. Each call has one script and, on a sharded server, one slot. */
 export function split(all: Pending[], sharded: boolean): Iterable<Pending[]> {
   const scripts = [...new Set(all.map(({ operation }) => operation.script))];
   if (!sharded && scripts.length === 1 && !all.some(({ alone }) => alone)) return [all];
@@ -32,13 +41,19 @@ export function split(all: Pending[], sharded: boolean): Iterable<Pending[]> {
   return batches.values();
 }
 
-/** The arguments of EVAL or EVALSHA, after the script. */
+/** The arguments of EVAL or EVALSHA, in the order in which `OPEN_BATCH` reads them. */
 export function encodeBatch(source: string, header: Header, operations: readonly Operation[]): Argument[] {
-  const { sentAt, notAfter, checkedUntil, replid, check, sender } = header;
+  const { sentAt, notAfter, checkedUntil, replid, check } = header;
+  let { expires, mode, sender } = header;
+  if (mode === undefined) {
+    const [, letter, word, rest] = /^(.)(\S+) (.*)/s.exec(sender)!;
+    [expires, mode, sender] = [letter === 'e', word, rest];
+  }
   const args: Argument[] = [source, operations.length + (check ? 1 : 0)];
   for (const { key } of operations) args.push(key);
   if (check) args.push(check.key);
-  args.push(Math.floor(sentAt), Math.floor(notAfter), checkedUntil, replid, check?.epochId ?? '', sender);
+  args.push(Math.floor(sentAt), Math.floor(notAfter), checkedUntil, replid, check?.epochId ?? '');
+  args.push(expires ? 1 : 0, mode, sender);
   for (const { id } of operations) args.push(id);
   args.push(operations[0].action);
   for (let index = 1; index < operations.length; index++) {

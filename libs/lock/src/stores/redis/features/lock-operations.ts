@@ -57,7 +57,7 @@ export function adopt(
   return {
     script: LOCKS,
     key,
-    action: `adopt ${claim.ttl} 0 0 0 ${noteText(claim.note)} ${fixedId}`,
+    action: `adopt ${terms(claim, claim.ttl)} 0 ${noteText(claim.note)} ${fixedId}`,
     id: claim.id,
     claim,
     expiresAt,
@@ -86,7 +86,8 @@ export function restore(key: string, grant: Grant): Operation<ClaimStatus> {
 }
 
 export function release(key: string, claim: Claim | Grant): Operation<ClaimStatus> {
-  const action = 'token' in claim ? 'release' : claim.adopts ? 'unadopt' : 'withdraw';
+  const beforeWork = claim.adopts ? 'unadopt' : 'withdraw';
+  const action = 'token' in claim ? 'release' : beforeWork;
   return {
     script: LOCKS,
     key,
@@ -160,7 +161,7 @@ function admission(outcome: Outcome, server: ServerStatus): Admission | Failure 
   }
   const retryIn = server.listening ? left : Math.min(left, POLL);
   if (kind === Kind.Busy) return { status: 'busy', retryAfter: left, retryIn };
-  return { status: 'queued', justJoined: kind === Kind.Fresh, retryIn };
+  return { status: 'queued', justJoined: kind === Kind.Joined, retryIn };
 }
 
 function claimStatus(outcome: Outcome): ClaimStatus {
@@ -169,7 +170,7 @@ function claimStatus(outcome: Outcome): ClaimStatus {
   return { status: outcome === Code.Forced ? 'forced' : 'gone' };
 }
 
-/** While the former primary may still grant, only the lease that it knows keeps others out. */
+/** A former primary that may still be granting has not seen this renewal, so the lease must not count as longer yet. */
 function renewal(outcome: Outcome, server: ServerStatus): ClaimStatus | Failure {
   const overlap = outcome === Code.Ok ? server.overlapFor() : 0;
   return overlap > 0 ? failure(OVERLAP, true, Math.min(overlap, POLL)) : claimStatus(outcome);
@@ -194,7 +195,7 @@ function page(outcome: Outcome): Page | Failure {
 }
 
 function waiter([id, owner, note]: StoredWaiter): LockWaiter {
-  // A claim of release 0.1.0 has no note.
+  // A claim of format 1 has no note.
   const [label = '', meta = {}] = JSON.parse(note || '[]') as [string?, LockMeta?];
   return { id, owner, label, meta };
 }

@@ -4,11 +4,7 @@ import { type Answer, answer, type Reply } from '../../../core/store.js';
 import { OUT_OF_TOUCH, RETRY_SOON } from '../../../core/time-limits.js';
 import { type KnownTurn, KnownTurns } from '../recovery/known-turns.js';
 import type { Context, Operation, Outcome } from '../batching/operation.js';
-import { JOBS } from '../scripts/jobs.js';
-
-/** In the order of the script's numbers. */
-const TURN_STATES = ['due', 'spent', 'passed', 'unconfirmed'] as const;
-const OUTCOMES = ['running', 'succeeded', 'failed'] as const;
+import { JOBS, OUTCOMES, TURN_STATES } from '../scripts/jobs.js';
 
 const nothing = (): void => undefined;
 
@@ -58,8 +54,8 @@ export class RedisJobs implements JobStore {
   }
 
   /**
-   * After a loss of data, puts back the turns that this instance knows of. A flush is how a test suite starts afresh,
-   * so there only a scheduler's turns go back.
+   * After a loss of data, puts back the turns that this instance knows of. After a flush it puts back only the turns
+   * that a scheduler took, since test suites flush Redis in order to run a job again.
    */
   async restore(flushed: boolean, wanted: () => boolean): Promise<void> {
     const giveUpAt = now() + OUT_OF_TOUCH;

@@ -1,25 +1,30 @@
-import { OPEN_BATCH, RUN_ACTIONS, script } from './script.js';
+import { Code, OPEN_BATCH, RUN_ACTIONS, script } from './script.js';
+
+/** The script gives a turn's state, and stores a run's outcome, as its place in one of these lists. */
+export const TURN_STATES = ['due', 'spent', 'passed', 'unconfirmed'] as const;
+export const OUTCOMES = ['running', 'succeeded', 'failed'] as const;
 
 /** Gives out the turns of run-once jobs, and records their runs. */
 export const JOBS = script(`${OPEN_BATCH}${RUN_ACTIONS}
--- A job is a hash. It marks the last turn (id, tick, due, keep, at, per, unconfirmed) and records the last run (run,
--- owner, started, ended, outcome, next, until). Actions:
---   turn PER SLACK TICK AGE TAKES     gives { state } for a call that came AGE ago. TAKES 1 takes a turn that is DUE.
---                                     Where the turn is this id's or SPENT, the mark follows: its id, how long it
---                                     still counts, and its numbers
---   confirm                           notes that the work starts, if this id took the turn
---   putBack CONFIRMED NUMBERS...      writes this id's mark again after a loss of data, unless there is a later one
---   giveBack                          makes the turn due again, if this id took it
---   record OUTCOME AGE NEXT KEEP      notes a run that started AGE ago. OUTCOME 0: it goes on. NEXT 0: as before
---   inspect                           gives the record's fields
---   expire                            deletes the key if it has ended, and gives how long it is still needed
-local OK, QUIET = 0, -3
-local DUE, SPENT, PASSED, UNCONFIRMED = 0, 1, 2, 3
+-- A job is a hash, whose fields are described in docs/data-in-redis.md. Its mark is the fields that describe the last
+-- turn: id, tick, due, keep, at, per and unconfirmed. The other fields record the last run.
+--
+-- Action                             Does
+--   turn per slack tick age takes    gives { state } for a call that came 'age' ago, and with 'takes' 1 takes a turn
+--                                    that is DUE. If the turn is this id's or SPENT, the mark follows: its id, how
+--                                    long it still counts, and its numbers as putBack takes them
+--   confirm                          notes that the work starts, if this id took the turn
+--   putBack confirmed numbers...     writes this id's mark again after a loss of data, unless there is a later one
+--   giveBack                         makes the turn due again, if this id took it
+--   record outcome age nextIn span   notes a run that started 'age' ago, for 'span'. A 'nextIn' of 0 changes nothing
+--   inspect                          gives { run, owner, started, ended, outcome, next }, or {} if no run is on record
+--   expire                           deletes the key if it has ended, and gives how long it is still needed
+local OK, QUIET = ${Code.Ok}, ${Code.Quiet}
+local DUE, SPENT = ${TURN_STATES.indexOf('due')}, ${TURN_STATES.indexOf('spent')}
+local PASSED, UNCONFIRMED = ${TURN_STATES.indexOf('passed')}, ${TURN_STATES.indexOf('unconfirmed')}
+local RUNNING = ${OUTCOMES.indexOf('running')}
 
-local replies, count, now = openBatch()
-if not count then return replies end
 local call, actions = redis.call, {}
-local expires, mode = string.sub(ARGV[6], 1, 1) == 'e', string.sub(ARGV[6], 2, 2)
 
 local function read(key, ...)
   local names, fields = { ... }, {}
@@ -30,7 +35,8 @@ local function read(key, ...)
   return fields
 end
 
--- A mark counts for calls that come before its keep. It stays a period longer, since such a call may be held up.
+-- A mark counts against the calls that came before its 'keep' time. It is stored for one period more, since such a
+-- call may reach Redis late.
 local function forgottenAt(mark)
   return mark.keep + mark.per
 end
@@ -44,11 +50,11 @@ local function keep(key)
   if expires then call('PEXPIRE', key, endOf(key) - now) else call('PERSIST', key) end
 end
 
--- When the next turn is due, if the period has been shortened since the last.
+-- When the next turn is due. That is sooner than the mark says if the period has been shortened since the last turn.
 local function dueOf(key, mark, per, slack)
   if per < mark.per then return math.min(mark.due, mark.at + per - slack) end
   if mark.due <= now + per then return mark.due end
-  -- The mark does not say when its turn was taken, so the new period counts from now.
+  -- A mark of format 1 does not say when its turn was taken, so the new period counts from now.
   call('HSET', key, 'due', now + per - slack)
   return now + per - slack
 end
@@ -67,16 +73,17 @@ local function withMark(state, key)
   return { state, mark.id, mark.keep - now, mark.tick, mark.due, mark.keep, mark.at, mark.per }
 end
 
--- The field holds an id, since release 0.1.0 takes later turns without clearing it.
+-- The reply for a turn that another call has taken: UNCONFIRMED until that call says that its work starts.
 local function taken(key, mark)
   return mark.unconfirmed == mark.id and { UNCONFIRMED } or withMark(SPENT, key)
 end
 
 function actions.turn(key, id, per, slack, tick, age, takes)
-  if mode ~= 'o' and mode ~= 'g' then return QUIET end
+  if quiet then return QUIET end
   local mark = readMark(key)
   local remembered = forgottenAt(mark) > now
-  -- A forgotten mark may have counted until a period ago, so no call is taken to have come before that.
+  -- A mark that is gone may have counted until one period ago. A call that is older than that is treated as if it
+  -- came then, or it could take a turn that was already spent.
   local asked = now - (remembered and age or math.min(age, per))
   local due = asked + per - slack
   if remembered and mark.keep > asked then
@@ -107,7 +114,7 @@ function actions.putBack(key, id, confirmed, tick, due, forget, at, per)
   return confirmed == 1 and actions.confirm(key, id) or OK
 end
 
--- Earlier ticks stay spent.
+-- Only this tick becomes due again. Earlier ticks stay spent.
 function actions.giveBack(key, id)
   local mark = read(key, 'id', 'tick')
   if mark.id ~= id then return OK end
@@ -119,13 +126,14 @@ end
 function actions.record(key, id, outcome, age, nextIn, span)
   local last, started = read(key, 'run', 'started', 'outcome', 'next', 'until'), now - age
   if last.run == id then
-    if last.outcome > 0 then return OK end
+    if last.outcome ~= RUNNING then return OK end
     started = last.started
-  elseif last.started > started and outcome > 0 then
+  elseif last.started > started and outcome ~= RUNNING then
     return OK
   end
-  call('HSET', key, 'run', id, 'owner', string.match(ARGV[6], '^%S+ %S+ (.*) %S*$'), 'started', started,
-    'ended', outcome > 0 and now or 0, 'outcome', outcome, 'next', nextIn > 0 and started + nextIn or last.next,
+  local owner = string.match(sender, '^%S+ (%S+)')
+  call('HSET', key, 'run', id, 'owner', owner, 'started', started,
+    'ended', outcome == RUNNING and 0 or now, 'outcome', outcome, 'next', nextIn > 0 and started + nextIn or last.next,
     'until', math.max(last['until'], now + span))
   keep(key)
   return OK
@@ -143,5 +151,5 @@ function actions.expire(key)
   return 0
 end
 
-return runActions(actions, replies, count)
+return runActions(actions)
 `);

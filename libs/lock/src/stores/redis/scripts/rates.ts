@@ -1,25 +1,24 @@
 import { RATE_WINDOW } from '../../../core/recipe-store.js';
-import { OPEN_BATCH, RUN_ACTIONS, script } from './script.js';
+import { Code, OPEN_BATCH, RUN_ACTIONS, script } from './script.js';
 
 /** Counts calls against rate limits. */
 export const RATES = script(`${OPEN_BATCH}${RUN_ACTIONS}
--- A window is a sorted set with an entry for each unit of cost, scored in microseconds and named after its call.
--- What would be too many entries is in the ledger, which is the last member: '#' and a packed list of times and
--- amounts, oldest first, with one pair for each slot of the window. An amount counts until its latest time has left.
--- Actions:
---   count PER LIMIT COST ENTRIES  gives { remaining, retryAfter, resetAfter }. The cost beyond ENTRIES is in the ledger
---   uncount PER COST              takes the call back
---   fold PER                      moves the call's entries to the ledger, if the window has too many
---   reset                         forgets every call
---   expire PER                    deletes the key if it has ended, and gives how long it is still needed
-local OK = 0
-local ENTRIES_MAX, SLOTS = ${RATE_WINDOW.entriesMax}, ${RATE_WINDOW.slots}
-local TRIM_STEP = 16
+-- Each key is one limit's window: a sorted set with an entry for each unit of cost, scored in microseconds and named
+-- after its call. Cost that would need too many entries is added up in the ledger, which is the set's last member.
+-- The ledger is '#' and a packed list of times and amounts, oldest first, with one pair for each slot of the window.
+-- An amount counts until its time, which is that of the latest call in it, has left the window.
+--
+-- Action                   Does                                                            Gives
+--   count per limit cost   counts the call if there is room                                { remaining, retryAfter, resetAfter }
+--   uncount per cost       takes the call back                                             OK
+--   fold per               moves the call's entries to the ledger, if there are too many   OK
+--   reset                  forgets every call                                              OK
+--   expire per             deletes the key if it has ended                                 how long it is still needed
+local OK = ${Code.Ok}
+local ENTRIES_MAX, ENTRIES_PER_CALL = ${RATE_WINDOW.entriesMax}, ${RATE_WINDOW.entriesPerCall}
+local SLOTS, TRIM_STEP = ${RATE_WINDOW.slots}, 16
 
-local replies, count, now, micros = openBatch()
-if not count then return replies end
 local call, actions = redis.call, {}
-local expires = string.sub(ARGV[6], 1, 1) == 'e'
 
 -- Redis is slow to turn a number into an argument, and the same few come up all through a batch.
 local text = setmetatable({}, { __index = function(known, number)
@@ -55,7 +54,8 @@ local function readLedger(window, member)
   end
 end
 
--- 'old' entries have left the window, and 'live' ones are in it. 'folded' is the ledger's total.
+-- Reads a window once for the whole batch. 'old' counts the entries that have left the window, 'live' those that
+-- are in it, and 'folded' is the ledger's total.
 local function open(key, per)
   if windows[key] then return windows[key] end
   local start = micros - per * 1000
@@ -85,10 +85,10 @@ local function enter(window, time, amount)
   window.ledger, window.folded, unsaved[window.key] = ledger, amountUpTo(ledger, #ledger / 2), window
 end
 
--- Its score is a window ahead, which keeps it last for as long as anything in it counts.
+-- The ledger's score is one window ahead, which keeps it last in the set for as long as anything in it counts.
 local function saveLedger(window)
   local member = window.ledger[1] and '#' .. cmsgpack.pack(window.ledger)
-  -- The new one first, since a key that is empty for a moment loses its expiry.
+  -- The new ledger is added before the old is removed, since a key that is empty for a moment loses its expiry.
   if member then call('ZADD', window.key, micros + (micros - window.start), member) end
   if window.member and window.member ~= member then call('ZREM', window.key, window.member) end
 end
@@ -97,7 +97,8 @@ end
 local function timeUntilFreed(window, amount)
   local ledger, time = window.ledger, micros
   if ledger then
-    -- Finds the first pair with which enough has left. The entries before it may be enough without it.
+    -- A binary search for the first of the ledger's pairs by whose time enough has left, entries included.
+    -- The entries before that pair may be enough without it, which the step below finds.
     local low, high = 1, math.min(#ledger / 2, amount) + 1
     while low < high do
       local middle = math.floor((low + high) / 2)
@@ -113,7 +114,7 @@ local function timeUntilFreed(window, amount)
   return math.ceil((time - window.start) / 1000)
 end
 
--- A few at a time, which is still faster than they are added.
+-- Removes entries that have left the window: only a few for each call, to keep it short, but more than it added.
 local function trim(window, added)
   local dropped = math.min(window.old, added + TRIM_STEP)
   if dropped == 0 then return end
@@ -126,16 +127,17 @@ local function countedAt(window, id)
   return time and time > window.start and time
 end
 
--- Does nothing for a call that was sent twice, unless its first entries have left the window.
-local function add(window, id, cost, entries)
+-- Counts a call. If it was sent twice, it counts once, unless its first entries have left the window by now.
+local function add(window, id, cost)
+  local entries = math.min(cost, ENTRIES_PER_CALL)
   local key, score, first = window.key, text[micros], 2
-  -- The first write, so that a full Redis refuses it.
+  -- A full Redis refuses only a script's first write, so the one that needs memory comes first.
   if call('ZADD', key, 'NX', score, id) == 0 then
     if countedAt(window, id) then return end
     first = 1
   end
   for unit = first, entries do
-    -- An entry that is not new was an old one.
+    -- ZADD gives 0 if it replaced an entry, which can only be one of this call's that had left the window.
     window.old = window.old - 1 + call('ZADD', key, score, entryName(id, unit))
   end
   window.live = window.live + entries
@@ -151,11 +153,11 @@ local function remove(window, id)
   return time, entries
 end
 
-function actions.count(key, id, per, limit, cost, entries)
+function actions.count(key, id, per, limit, cost)
   local window, retryAfter = open(key, per), 0
   local surplus = window.live + window.folded + cost - limit
   if cost > 0 and surplus <= 0 then
-    add(window, id, cost, entries)
+    add(window, id, cost)
     if expires then call('PEXPIRE', key, text[per + 1]) else call('PERSIST', key) end
   elseif cost > 0 and not countedAt(window, id) then
     retryAfter = timeUntilFreed(window, surplus)
@@ -192,7 +194,7 @@ function actions.expire(key, _, per)
   return actions.reset(key)
 end
 
-runActions(actions, replies, count)
+runActions(actions)
 for _, window in pairs(unsaved) do saveLedger(window) end
 return replies
 `);

@@ -1,26 +1,21 @@
-import { OPEN_BATCH, RUN_ACTIONS, script } from './script.js';
+import { Code, OPEN_BATCH, RUN_ACTIONS, script } from './script.js';
 
 /** Runs a batch of operations on remembered results. */
 export const RESULTS = script(`${OPEN_BATCH}${RUN_ACTIONS}
--- A result is a string: the time at which it ends, a space or for a provisional one a question mark,
--- and the text that it was saved with.
--- Actions:
---   read         gives a final result as { text }, or NONE
---   readBeforeRun
---                the same, but makes a provisional result final, and fails if there is none and Redis is full
---   save KEEP STALE
---                stores the operation's id as the text, provisionally if STALE is 1. Only a final result replaces
---                another, and only a provisional one. Gives OK, or the result that stays as { text }
---   expire       deletes the key if it has ended, and gives how long it is still needed
--- Gives { now, state, reply 1, ..., reply n }.
-local OK, NONE = 0, -1
+-- A result is a string: the time at which it ends, a mark that says whether it is final or provisional, and its text.
+--
+-- Action              Does                                                      Gives
+--   read              finds a final result                                      { text }, or NONE
+--   readBeforeRun     the same, but makes a provisional result final first      { text }, NONE, or an error if there
+--                                                                               is no result and Redis is full
+--   save keep stale   stores the operation's id as the text, provisionally if   OK, or the earlier result as { text }
+--                     'stale' is 1. An earlier result stays, except that a
+--                     final one replaces a provisional one
+--   expire            deletes the key if it has ended                           how long it is still needed
+local OK, NONE = ${Code.Ok}, ${Code.Gone}
 local FINAL, PROVISIONAL = ' ', '?'
 
-local replies, count, now = openBatch()
-if not count then return replies end
-local call = redis.call
-local expires = string.sub(ARGV[6], 1, 1) == 'e'
-local actions = {}
+local call, actions = redis.call, {}
 
 local function timeLeft(key)
   return (tonumber(string.match(call('GETRANGE', key, 0, 20), '^%d+')) or 0) - now
@@ -39,11 +34,12 @@ function actions.read(key)
   return mark == FINAL and { text } or NONE
 end
 
--- Gives a full Redis's refusal, or false. It is asked before the first write, after which Redis refuses nothing.
+-- Gives the error with which a full Redis refuses a write, or false if there is room. Redis refuses nothing after a
+-- script's first write, so every action that writes calls this first, and the answer is kept for the batch.
 local refusal
 local function noRoom(key)
   if refusal == nil then
-    -- Writes nothing.
+    -- An empty SETRANGE changes nothing, but Redis treats it as a write that needs memory.
     local reply = redis.pcall('SETRANGE', key, 0, '')
     refusal = type(reply) == 'table' and reply.err
   end
@@ -78,18 +74,18 @@ function actions.expire(key)
   return math.max(left, 0)
 end
 
-return runActions(actions, replies, count)
+return runActions(actions)
 `);
 
 /** WAIT covers only what its own connection wrote, so this writes a result's first byte again. */
 export const TOUCH_RESULT = script(`
--- KEYS[1]  the result
--- ARGV[1]  the id of the run that it must be from
--- Gives 1, or 0 if this server does not have it.
-local head = redis.call('GETRANGE', KEYS[1], 0, 21 + #ARGV[1])
-if string.match(head, '^%d+[ ?](%S+) ') ~= ARGV[1] then return 0 end
+-- Input:   the result's key, and the id of the run that the result must be from
+-- Output:  1, or 0 if this server does not have that result
+local key, runId = KEYS[1], ARGV[1]
+local head = redis.call('GETRANGE', key, 0, 21 + #runId)
+if string.match(head, '^%d+[ ?](%S+) ') ~= runId then return 0 end
 -- A full Redis lets a script write once it has made a write that needs no memory, even one that fails.
-redis.pcall('HDEL', KEYS[1], '')
-redis.call('SETRANGE', KEYS[1], 0, string.sub(head, 1, 1))
+redis.pcall('HDEL', key, '')
+redis.call('SETRANGE', key, 0, string.sub(head, 1, 1))
 return 1
 `);

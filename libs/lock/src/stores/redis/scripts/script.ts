@@ -1,4 +1,6 @@
+// What the batch scripts share with each other and with TypeScript: their header, their codes and their main loop.
 import { createHash } from 'node:crypto';
+import { REPLID_GOOD_FOR } from '../../../core/time-limits.js';
 
 export interface Script {
   readonly text: string;
@@ -10,71 +12,86 @@ export function script(text: string): Script {
 }
 
 /** The second element of a batch's reply. */
-export const BatchState = { Ran: 0, Checked: 1, Late: 2, Changed: 3 } as const;
+export const BatchState = {
+  Ran: 0,
+  /** It ran, after it had read the replication id and found it unchanged. */
+  Checked: 1,
+  /** It did nothing, because it arrived after its `notAfter`. */
+  Late: 2,
+  /** It did nothing, because the server is no longer in the epoch that the sender knows. */
+  Changed: 3,
+} as const;
 
 /** Replies to one operation. A grant is its token, and an error is its text. */
 export const Code = { Ok: 0, Gone: -1, Forced: -2, Quiet: -3, Again: -4, Contended: -5 } as const;
 
 /** The first element of a reply that is a list. */
-export const Kind = { Queued: 1, Fresh: 2, Busy: 3, Adopted: 4, Foreign: -6 } as const;
+export const Kind = { Queued: 1, Joined: 2, Busy: 3, Adopted: 4, Foreign: -6 } as const;
 
 /** What the sender knows of the server's state. Only the first two allow a grant. */
 export const Mode = {
-  Open: 'o',
+  Open: 'open',
   /** Open, so soon after a loss of data that holders may be left over from before it. */
-  Recovered: 'g',
-  Quiet: 'q',
+  Recovered: 'recovered',
+  Quiet: 'quiet',
   /** Quiet, and waiting for the sender to put its leases back. */
-  Restoring: 'r',
+  Restoring: 'restoring',
   /** The sender takes no part in recovery, and only looks or revokes. */
-  Looking: 'l',
+  Looking: 'looking',
 } as const;
 
-/** A Lua function, whole, with which every script for a batch of operations begins. */
+/** A `checkedUntil` that lies further ahead than this shows that the server's clock was set back. */
+const CLOCK_SET_BACK = 100 * REPLID_GOOD_FOR;
+
+/**
+ * The Lua with which every batch script begins. It names the script's inputs, which `encodeBatch` writes, and ends
+ * the script if the batch must not run.
+ */
 export const OPEN_BATCH = `
--- KEYS[i]      the key of operation i. If ARGV[5] is set, one more follows: the record or the slot's seal
--- ARGV[1]      when the sender sent this, on its own clock; only echoed and compared
--- ARGV[2]      the time after which the batch must do nothing
--- ARGV[3]      the time until which ARGV[4] need not be checked again
--- ARGV[4]      the start of the master_replid that the sender knows, or '' if this is checked in another way
--- ARGV[5]      the id of the epoch that the sender knows, or '' likewise
--- ARGV[6]      e if keys may expire and p if not, the Mode's letter, a space, and the sender's id, owner and channel
--- ARGV[6 + i]  the id of operation i
--- Then pairs of an action and the last operation that has it. The last pair leaves that number out.
---
--- Gives the start of the reply, which is { now, state }, the number of operations, and the time in milliseconds
--- and in microseconds. If the batch must not run, it gives only the first.
-local function openBatch()
-  local RAN, CHECKED, LATE, CHANGED = 0, 1, 2, 3
-  local time, count, state = redis.call('TIME'), #KEYS, RAN
-  local micros = time[1] * 1000000 + time[2]
-  local now = (micros - micros % 1000) / 1000
-  if now > ARGV[2] + 0 then return { now, LATE } end
-  if ARGV[5] ~= '' then
-    if redis.call('HGET', KEYS[count], 'id') ~= ARGV[5] then return { now, CHANGED } end
-    count = count - 1
-  end
-  if ARGV[4] ~= '' and (now > ARGV[3] + 0 or now < ARGV[3] - 1000) then
-    local known = string.find(redis.call('INFO', 'replication'), 'master_replid:' .. ARGV[4], 1, true)
-    if not known then return { now, CHANGED } end
-    state = CHECKED
-  end
-  return { now, state }, count, now, micros
+-- KEYS has the key of each operation. With an epochId, one more follows: the server's record or the slot's seal.
+-- ARGV has the header, which Header in batch.ts describes; then the id of each operation; then pairs of an action and
+-- the last operation that has it. The last pair leaves that number out.
+local HEADER_LENGTH = 8
+-- luacheck: push no unused
+local sentAt, notAfter, checkedUntil, replid, epochId, expires, mode, sender = unpack(ARGV, 1, HEADER_LENGTH)
+local quiet = mode ~= '${Mode.Open}' and mode ~= '${Mode.Recovered}'
+expires = expires == '1'
+-- luacheck: pop
+
+-- The number of operations, and the server's time in microseconds and milliseconds.
+local count, clock = #KEYS, redis.call('TIME')
+local micros = clock[1] * 1000000 + clock[2]
+local now = (micros - micros % 1000) / 1000
+
+-- The output: the time and the batch's state, to which the script adds the reply to each operation.
+local RAN, CHECKED, LATE, CHANGED = ${BatchState.Ran}, ${BatchState.Checked}, ${BatchState.Late}, ${BatchState.Changed}
+local replies = { now, RAN }
+if now > notAfter + 0 then return { now, LATE } end
+if epochId ~= '' then
+  if redis.call('HGET', KEYS[count], 'id') ~= epochId then return { now, CHANGED } end
+  count = count - 1
+end
+if replid ~= '' and (now > checkedUntil + 0 or now < checkedUntil - ${CLOCK_SET_BACK}) then
+  local known = string.find(redis.call('INFO', 'replication'), 'master_replid:' .. replid, 1, true)
+  if not known then return { now, CHANGED } end
+  replies[2] = CHECKED
 end
 `;
 
-/** A Lua function, whole, for the scripts whose actions are a name and some whole numbers. */
+/** The main loop of the scripts whose actions are a name and some whole numbers, such as `count 1000 5 1`. */
 export const RUN_ACTIONS = `
 -- Calls actions[name](key, id, numbers...) for each operation, and adds what it gives to the replies.
-local function runActions(actions, replies, count)
+local function runActions(actions)
   local first = 1
-  for at = 7 + count, #ARGV, 2 do
-    local action, numbers, last = actions[string.match(ARGV[at], '^%a+')], {}, ARGV[at + 1] or count
-    for text in string.gmatch(ARGV[at], '%d+') do numbers[#numbers + 1] = text + 0 end
+  for at = HEADER_LENGTH + count + 1, #ARGV, 2 do
+    local text, last = ARGV[at], ARGV[at + 1] or count
+    local action, numbers = actions[string.match(text, '^%a+')], {}
+    for digits in string.gmatch(text, '%d+') do numbers[#numbers + 1] = digits + 0 end
     for number = first, last do
-      local ok, reply = pcall(action, KEYS[number], ARGV[6 + number], unpack(numbers))
+      local ok, reply = pcall(action, KEYS[number], ARGV[HEADER_LENGTH + number], unpack(numbers))
       -- An error is one operation's reply, and does not fail the batch.
-      replies[2 + number] = ok and reply or type(reply) == 'table' and reply.err or tostring(reply)
+      if not ok then reply = type(reply) == 'table' and reply.err or tostring(reply) end
+      replies[2 + number] = reply
     end
     first = last + 1
   end

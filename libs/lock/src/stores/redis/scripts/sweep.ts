@@ -1,18 +1,19 @@
-import { OPEN_BATCH, RUN_ACTIONS, script } from './script.js';
+import { Code, OPEN_BATCH, RUN_ACTIONS, script } from './script.js';
 
 /** Keeps the index of keys that have no expiry. */
 export const SWEEP = script(`${OPEN_BATCH}${RUN_ACTIONS}
--- The index is a sorted set of names, by the time at which to look at them. Actions:
---   note SPAN          puts the operation's id in the index, to be looked at after SPAN
---   take COUNT HOLD    gives { when the next is due, a mark, the names that are due }, and hides those for HOLD
---   finish MARK SPAN   removes a name that was taken, or with a SPAN puts it back
-local OK = 0
+-- The key is the index: a sorted set of names, scored by the time at which to look at them. An operation's id is a name.
+--
+-- Action               Does                                                     Gives
+--   note span          adds the name, to be looked at after 'span'              OK
+--   take most hold     hides up to 'most' names that are due for 'hold'         { time until the next is due, mark, names }
+--   finish mark span   removes a name that was taken, or puts it off by 'span'  OK
+local OK = ${Code.Ok}
 
-local replies, count, now = openBatch()
-if not count then return replies end
 local call, actions = redis.call, {}
 
--- A full Redis lets a script write once it has made a write that needs no memory, and clean-up must work then.
+-- Clean-up must work when Redis is full. A script may then write once it has made a write that needs no memory,
+-- which is what each ZREM of the empty name is for.
 function actions.note(index, name, span)
   call('ZREM', index, '')
   call('ZADD', index, now + span, name)
@@ -27,7 +28,7 @@ function actions.take(index, _, most, hold)
   return { due and math.max(due - now, 0) or -1, now + hold, names }
 end
 
--- A name whose time is no longer the mark has been noted again since it was taken.
+-- The mark is the score that 'take' gave the name. If the score has changed, the name was noted again, and must stay.
 function actions.finish(index, name, mark, span)
   if tonumber(call('ZSCORE', index, name)) ~= mark then return OK end
   call('ZREM', index, name)
@@ -35,5 +36,5 @@ function actions.finish(index, name, mark, span)
   return OK
 end
 
-return runActions(actions, replies, count)
+return runActions(actions)
 `);
