@@ -35,7 +35,7 @@ async function underLoad({ start, strike }, workers, seconds) {
   const topology = await start();
   try {
     await callAll(workers, 'begin', topology.lockOptions);
-    // At any point between two greetings.
+    // At any point between two heartbeats.
     await sleep(2000 + Math.random() * 1000);
     await strike(topology);
     await sleep(seconds * 1000);

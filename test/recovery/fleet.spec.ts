@@ -36,6 +36,6 @@ scenario('after a loss of data, the same memory of the roster is merged once', [
   await Promise.all(fleet.map((locks) => world.granting(locks)));
 
   // Each script makes an HDEL and reads at most three fields, and merging a memory reads one for each member.
-  const greetings = await calls(server, 'hdel');
-  expect((await calls(server, 'hget')) - 3 * greetings).toBeLessThan(3 * SIZE);
+  const heartbeats = await calls(server, 'hdel');
+  expect((await calls(server, 'hget')) - 3 * heartbeats).toBeLessThan(3 * SIZE);
 });

@@ -13,7 +13,7 @@ export const SHORT_PAUSE = 2500;
 /** The quiet period of a server that nobody knows. */
 export const FIRST_CONTACT = 2000;
 
-/** Instances greet the server each second, and nothing public shows what they have heard from it. */
+/** Instances send a heartbeat each second, and nothing public shows what they have heard from it. */
 export const newsSpread = () => sleep(1000 + SLACK);
 
 /** Servers that never fail over, so that a restart stays a restart. */

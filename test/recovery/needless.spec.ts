@@ -110,7 +110,7 @@ scenario('moving the slot of a record pauses no other shard', ['cluster'], async
   const [record] = await home.client.keys('lock:~locked:record:*');
   const [keeper, target] = cluster.servers.filter((server) => server !== home);
   const [targetRecord] = await target.client.keys('lock:~locked:record:*');
-  const history = await target.client.hget(targetRecord, 'id');
+  const epoch = await target.client.hget(targetRecord, 'id');
 
   await cluster.moveSlot(record, keeper);
   await until(async () => (await home.client.keys('lock:~locked:record:*')).length === 1, 'a new record');
@@ -119,7 +119,7 @@ scenario('moving the slot of a record pauses no other shard', ['cluster'], async
   await world.granting(locks);
   await sleep(1000);
 
-  expect(await target.client.hget(targetRecord, 'id')).toBe(history);
+  expect(await target.client.hget(targetRecord, 'id')).toBe(epoch);
 });
 
 scenario(

@@ -8,7 +8,7 @@ scenario('the scan for leftovers passes over the keys that stay', ['single'], as
   const connection = new Connection({ port: server.port }, { up() {} });
   world.own({ stop: () => connection.close() });
   const names = new Names('lock:');
-  const staying = [...Object.values(names.records(names.legacyRecord(0))), names.seal(7), names.index()];
+  const staying = [...Object.values(names.records(names.leaseRecord(0))), names.seal(7), names.index()];
   const leftovers = [names.lock('order'), names.once('job'), names.rate('api', 1000), names.result('pay')];
   for (const name of [...staying, ...leftovers]) await server.client.set(name, 'anything');
   await until(() => connection.client, 'a connection');

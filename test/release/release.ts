@@ -3,8 +3,14 @@ import { existsSync, mkdirSync, mkdtempSync, renameSync, rmSync } from 'node:fs'
 import { join } from 'node:path';
 import { root } from '../docs/examples';
 
-/** Release 0.1.0. */
-const COMMIT = '69c4eb355a394b944f5b7580c8041b228d8c435a';
+const COMMITS = {
+  '0.1.0': '69c4eb355a394b944f5b7580c8041b228d8c435a',
+  '0.2.0': '1caeecead752087a4ed65f293b0f6fd332b2548d',
+};
+type Release = keyof typeof COMMITS;
+
+/** The one release that must run beside the present build. */
+const LATEST: Release = '0.2.0';
 
 const run = (cwd: string, program: string, ...args: string[]) =>
   execFileSync(program, args, { cwd, stdio: 'pipe' });
@@ -28,23 +34,26 @@ function cached(name: string, fill: (folder: string) => void): string {
 }
 
 /** The folder with the release's files. */
-export const releasedSource = () =>
-  cached(`source-${COMMIT}`, (folder) => {
+export const releasedSource = (release: Release = LATEST) =>
+  cached(`source-${COMMITS[release]}`, (folder) => {
     try {
-      run(root, 'git', 'archive', '--output', join(folder, 'source.tar'), COMMIT);
+      run(root, 'git', 'archive', '--output', join(folder, 'source.tar'), COMMITS[release]);
     } catch (cause) {
       const advice = 'In a shallow clone, run `git fetch --unshallow`';
-      throw new Error(`This test needs the release's commit ${COMMIT} from git history. ${advice}`, {
-        cause,
-      });
+      throw new Error(
+        `This test needs the release's commit ${COMMITS[release]} from git history. ${advice}`,
+        {
+          cause,
+        },
+      );
     }
     run(folder, 'tar', '-xf', 'source.tar');
     rmSync(join(folder, 'source.tar'));
   });
 
 /** The release's CommonJS build, as a path to require. It uses the dependencies that are installed now. */
-export const releasedBuild = () =>
-  cached(`build-${COMMIT}`, (folder) => {
+export const releasedBuild = (release: Release = LATEST) =>
+  cached(`build-${COMMITS[release]}`, (folder) => {
     const flags = ['-p', 'libs/lock/tsconfig.lib.json', '--outDir', folder, '--noCheck'];
-    run(releasedSource(), process.execPath, require.resolve('typescript/bin/tsc'), ...flags);
+    run(releasedSource(release), process.execPath, require.resolve('typescript/bin/tsc'), ...flags);
   });

@@ -1,81 +1,8 @@
 // During a rolling deploy, the release and the present build share one Redis.
-import { outcome, PATIENT, scenario, SLACK, sleep, TTL, until, World } from '../faults/harness';
-import { startInstance } from '../support/instance';
+import { PATIENT, scenario, SLACK, timed, TTL, until, World } from '../faults/harness';
+import { newsSpread, SHORT_PAUSE } from '../recovery/losses';
 import { startRoute } from '../support/servers';
-import { releasedBuild } from './release';
-
-const builds = { released: releasedBuild(), present: 'nestjs-locked' };
-type Build = keyof typeof builds;
-
-async function open(context, build, options) {
-  context.locks = new (context.load(build).LockService)(options);
-  context.calls = {};
-  await context.locks.start();
-}
-
-/** Asks for a lock, and stays inside until `leave`. */
-function ask({ locks, calls, emit }, name, key, options) {
-  const call: any = (calls[name] = {});
-  const work = ({ id, token, signal }) =>
-    new Promise((leave) => {
-      call.leave = leave;
-      signal.addEventListener('abort', () => emit(`${name} told`));
-      emit(`${name} entered`, { id, token });
-    });
-  call.outcome = locks.withLock(key, work, options).catch((error) => error.code);
-}
-
-function leave({ calls, emit }, name) {
-  emit(`${name} left`);
-  calls[name].leave('done');
-  return calls[name].outcome;
-}
-
-/** A process on one of the builds. */
-async function start(world: World, build: Build, target, defaults = {}) {
-  const instance = world.own(await startInstance());
-  await instance.run(open, builds[build], { ttl: 10_000, ...target.lockOptions, ...defaults });
-  const call = (method: string, ...args: unknown[]): Promise<any> =>
-    instance.run(({ locks }, method, args) => locks[method](...args), method, args);
-  let claims = 0;
-  return {
-    call,
-    run: instance.run,
-    /** Gives 'ran' or an error code. */
-    attempt: (key: string, options = {}) =>
-      outcome(
-        instance.run(({ locks }, key, options) => locks.withLock(key, () => 'ran', options), key, {
-          wait: 0,
-          ...options,
-        }),
-      ),
-    queued: (count: number) =>
-      until(async () => (await call('inspect', world.key)).waiting === count, `${count} waiting`),
-    async claim(options = {}) {
-      const name = `claim ${++claims}`;
-      await instance.run(ask, name, world.key, { wait: PATIENT, ...options });
-      const seen = (what: string) => () => instance.event(`${name} ${what}`);
-      return {
-        entered: seen('entered'),
-        told: seen('told'),
-        left: seen('left'),
-        leave: () => instance.run(leave, name),
-      };
-    },
-  };
-}
-
-/** Beside the release, a new server's first quiet period would last as long as a lease. */
-async function serverInUse(world: World) {
-  const server = await world.shared();
-  await world.granting(await world.service(server));
-  return server;
-}
-
-async function both(world: World, ...order: Build[]) {
-  const server = await serverInUse(world);
-  return Promise.all(order.map((build) => start(world, build, server)));
-}
+import { both, ORDERS, start } from './builds';
 
 /** A lease so long that a hand-over within the test can only come from a wake-up. */
 const LONG = { ttl: '1h' };
@@ -101,9 +28,7 @@ scenario('both builds stand in one queue, and wake each other in order', ['singl
 });
 
 scenario('a limit of thousands, and one with costs, hold across both builds', ['single'], async (world) => {
-  const server = await serverInUse(world);
-  const released = await start(world, 'released', server);
-  const present = await start(world, 'present', server);
+  const [released, present] = await both(world, 'released', 'present');
   const burst = async ({ locks }, key, calls, rate) => {
     const verdicts = await Promise.all(Array.from({ length: calls }, () => locks.rateLimit(key, rate)));
     return verdicts.filter(({ allowed }) => allowed).length;
@@ -123,11 +48,7 @@ scenario('a limit of thousands, and one with costs, hold across both builds', ['
   expect(allowed).toEqual([500, 1500, 20, 2, 500, 0]);
 });
 
-const orders: [Build, Build][] = [
-  ['released', 'present'],
-  ['present', 'released'],
-];
-for (const [first, second] of orders) {
+for (const [first, second] of ORDERS) {
   const [one, other] = [`the ${first} build`, `the ${second} build`];
 
   scenario(`readers of ${one} share with those of ${other}, but no writer`, ['single'], async (world) => {
@@ -195,6 +116,33 @@ for (const [first, second] of orders) {
     expect(await b.attempt(key)).toBe('ran');
   });
 
+  scenario(`a result that ${one} stored is replayed by ${other}`, ['single'], async (world) => {
+    const [a, b] = await both(world, first, second);
+    const pay = ({ locks }, key, payer, fingerprint) =>
+      locks
+        .idempotent(key, () => ({ payer, at: new Date(0), cents: 1999n }), { fingerprint })
+        .then(({ payer, at, cents }) => [payer, at.toISOString(), typeof cents, String(cents)])
+        .catch((error) => error.getStatus());
+    const answer = ['a', '1970-01-01T00:00:00.000Z', 'bigint', '1999'];
+
+    expect(await a.run(pay, world.key, 'a', { order: 7 })).toEqual(answer);
+
+    expect(await b.run(pay, world.key, 'b', { order: 7 })).toEqual(answer);
+    expect(await b.run(pay, world.key, 'b', { order: 8 })).toBe(422);
+  });
+
+  scenario(`a fixed lease of ${one} is adopted by ${other}`, ['single'], async (world) => {
+    const [a, b] = await both(world, first, second);
+    const take = ({ locks }, key) =>
+      locks.acquire(key, { renew: false, ttl: '1h' }).then(({ id, token }) => ({ id, token }));
+    const { id, token } = await a.run(take, world.key);
+
+    const adopt = ({ locks }, key, id) => locks.adopt(key, id).then((lock) => lock.token);
+    expect(await b.run(adopt, world.key, id)).toBe(token);
+
+    expect(await a.attempt(world.key)).toBe('LOCK_BUSY');
+  });
+
   scenario(`a holder on ${one} hears a forced release by ${other}`, ['single'], async (world) => {
     const [a, b] = await both(world, first, second);
     const holder = await a.claim(LONG);
@@ -221,23 +169,29 @@ for (const [first, second] of orders) {
     return { server, route, b, holder };
   };
 
-  scenario(`a holder on ${one} outlasts a restart, and keeps ${other} out`, ['single'], async (world) => {
-    const { server, route, b, holder } = await held(world);
+  scenario(
+    `a holder on ${one} outlasts a restart, and keeps ${other} out after a short pause`,
+    ['single'],
+    async (world) => {
+      const { server, route, b, holder } = await held(world);
 
-    // The contender reaches the empty server first.
-    route.refuse();
-    await server.restart();
-    const next = await b.claim();
-    await until(() => b.call('inspect', world.key));
-    route.heal();
-    expect(await b.attempt(`${world.key}:free`, { wait: PATIENT })).toBe('ran');
+      // The contender reaches the empty server first.
+      route.refuse();
+      await server.restart();
+      const next = await b.claim();
+      await until(() => b.call('inspect', world.key));
+      route.heal();
+      const pause = await timed(() => b.attempt(`${world.key}:free`, { wait: PATIENT }));
+      expect(pause.value).toBe('ran');
+      expect(pause.ms).toBeLessThan(SHORT_PAUSE + SLACK);
 
-    expect(await b.attempt(world.key)).toBe('LOCK_BUSY');
-    expect(await holder.leave()).toBe('done');
-    const { at, token } = await next.entered();
-    expect(at).toBeGreaterThan((await holder.left()).at);
-    expect(token).toBeGreaterThan((await holder.entered()).token);
-  });
+      expect(await b.attempt(world.key)).toBe('LOCK_BUSY');
+      expect(await holder.leave()).toBe('done');
+      const { at, token } = await next.entered();
+      expect(at).toBeGreaterThan((await holder.left()).at);
+      expect(token).toBeGreaterThan((await holder.entered()).token);
+    },
+  );
 
   const leases: [string, object, object][] = [
     ['the default lease', {}, {}],
@@ -249,8 +203,7 @@ for (const [first, second] of orders) {
       ['single'],
       async (world) => {
         const { server, route, b, holder } = await held(world, defaults, options);
-        // The release promises this only for a lease that others have had two seconds to hear of.
-        if ('ttl' in options) await sleep(2000 + SLACK);
+        await newsSpread();
 
         route.refuse();
         await server.restart();

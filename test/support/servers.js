@@ -44,7 +44,7 @@ async function startRoute({ servers, sentinels = [], endpoint, lockOptions: { re
   }
 
   const route = { proxies, to, lockOptions: lockOptions(), stop: () => stopAll(proxies) };
-  for (const fault of ['cut', 'refuse', 'hold', 'blackhole', 'delay', 'drop', 'tap', 'heal']) {
+  for (const fault of ['cut', 'refuse', 'hold', 'blackhole', 'delay', 'limit', 'drop', 'tap', 'heal']) {
     route[fault] = (...args) => proxies.forEach((proxy) => proxy[fault](...args));
   }
   route.when = (...args) => Promise.race(proxies.map((proxy) => proxy.when(...args)));

@@ -1,5 +1,4 @@
 // The time limits of calls, leases and connections, in milliseconds, with what each follows from.
-// The Lua scripts repeat HANDOVER_MAX, OUT_OF_TOUCH and QUIET_MIN, so that each can be read alone.
 
 // A call
 
@@ -93,11 +92,11 @@ export const REPLICA_WAIT = 500;
 
 // Recovery
 
-/** An instance that has not greeted for this long may be about to be pruned from the roster. */
+/** An instance that has sent no heartbeat for this long may be about to be pruned from the roster. */
 export const HEARTBEAT_GOOD_FOR = 10_000;
 /** No server is demoted, emptied and promoted again in less, so its replication id is read no more often. */
 export const REPLID_GOOD_FOR = 10;
-/** How often an instance greets each server, and how often during a quiet period. */
+/** How often an instance sends each server a heartbeat, and how often during a quiet period. */
 export const HEARTBEAT_EVERY = 1000;
 export const HEARTBEAT_WHILE_QUIET = 100;
 /** The time for a holder to notice a silent server at its next heartbeat, reconnect, and put its lease back. */

@@ -17,11 +17,11 @@ export function reasonFor(outage: unknown): string {
     : 'No Redis primary can be reached';
 }
 
-/** Watches whether a store can grant locks, and logs when that changes. A blip goes unsaid. */
+/** Watches whether a store can grant locks, and logs when that changes. Trouble that is over by the next look is not logged. */
 export class Monitor implements Task {
   due = Infinity;
   slot = -1;
-  /** It has been in trouble for ever until it has once been well. */
+  /** A server counts as down until its first successful reply. */
   private troubledSince: number | undefined = -Infinity;
   private reported: Error | undefined;
 
@@ -38,7 +38,7 @@ export class Monitor implements Task {
     return lasting || problem instanceof SetupError ? problem : undefined;
   }
 
-  /** On the instance's scheduler, which then always has a timer running, and need not set one for each call. */
+  /** Uses the instance's scheduler. That then always has a timer running, which saves setting one for each call. */
   lookSoon(): void {
     this.instance.scheduler.schedule(this, now() + LOOK_EVERY);
   }

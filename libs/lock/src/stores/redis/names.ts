@@ -9,20 +9,20 @@ const OWN = '~locked:';
 /** The two keys that a heartbeat keeps on a server. They share a slot, since one script writes both. */
 export interface Records {
   readonly record: string;
-  /** The record of release 0.1.0. */
-  readonly legacyRecord: string;
+  /** Holds the longest lease in the fleet. */
+  readonly leaseRecord: string;
 }
 
 /** The names of keys and channels in Redis. `prefix` includes ioredis's `keyPrefix`. */
 export class Names {
-  /** Begins the name of each record of release 0.1.0. */
-  readonly legacyPrefix: string;
+  /** Where a write to a lease record is announced, for release 0.2.0. */
+  readonly leaseChannel: string;
   private readonly own: string;
   private readonly slotMates = new Map<string, string>();
 
   constructor(readonly prefix: string) {
     this.own = prefix + OWN;
-    this.legacyPrefix = `${this.own}server:`;
+    this.leaseChannel = `${this.own}server:`;
   }
 
   /** A key that begins like one of ours is moved aside, so that any string can be locked. */
@@ -57,22 +57,24 @@ export class Names {
     return per ? { script: RATES, action: `expire ${per}` } : undefined;
   }
 
-  /** A record, a seal or the index. */
+  /** Whether it is a record, a seal or the index, which clean-up must leave. */
   isPermanent(name: string): boolean {
     return !this.keyOf(name) && !this.expiryAction(name);
   }
 
-  /** What release 0.1.0 keeps on a server. On Cluster, `number` picks a name that falls on a given shard. */
-  readonly legacyRecord = (number: number): string => this.legacyPrefix + number;
+  /** On Cluster, `number` picks a name that falls on a given shard. */
+  readonly leaseRecord = (number: number): string => `${this.own}server:${number}`;
+  readonly legacyRecord = this.leaseRecord;
 
-  records(legacyRecord: string): Records {
-    if (!/[{}]/.test(this.prefix)) return { record: `${this.own}record:{${legacyRecord}}`, legacyRecord };
+  /** The record's name derives from the lease record's, and has the same slot. */
+  records(leaseRecord: string): Records {
+    if (!/[{}]/.test(this.prefix)) return { record: `${this.own}record:{${leaseRecord}}`, leaseRecord };
     // A second hash tag would not count, or would count in place of the first, depending on the server.
-    let name = this.slotMates.get(legacyRecord);
-    for (let number = 0; !name || calculateSlot(name) !== calculateSlot(legacyRecord); number++)
+    let name = this.slotMates.get(leaseRecord);
+    for (let number = 0; !name || calculateSlot(name) !== calculateSlot(leaseRecord); number++)
       name = `${this.own}record:${binary(number)}`;
-    this.slotMates.set(legacyRecord, name);
-    return { record: name, legacyRecord };
+    this.slotMates.set(leaseRecord, name);
+    return { record: name, leaseRecord };
   }
 
   /** A slot's seal. */

@@ -31,7 +31,7 @@ const NOT_CONNECTED = new Error('not connected yet');
 export class RedisStore implements Store, Context {
   readonly names: Names;
   readonly recipes = {
-    rates: new RedisRates(this, (name) => this.topology?.route(name)?.besideLegacy === false),
+    rates: new RedisRates(this),
     jobs: new RedisJobs(this, (pattern) => this.scan(pattern)),
   };
   readonly results = new RedisResults(
@@ -60,7 +60,7 @@ export class RedisStore implements Store, Context {
     await pollUntil(() => this.closed || fault() !== undefined || settled(), DEFAULT_WAIT);
     this.starting = false;
     if (this.closed) return;
-    // A quorum may have started without this member, and its fault must then reach the log.
+    // A quorum can start although this member throws, and the monitor must then log its fault.
     this.monitor.lookSoon();
     const error = fault();
     if (error) throw error;
@@ -71,7 +71,7 @@ export class RedisStore implements Store, Context {
   async close(): Promise<void> {
     this.closed = true;
     this.monitor.stop();
-    // Whoever holds a lease that this instance took may still rely on others waiting for it.
+    // An instance that leaves a lease behind stays on the roster, so that a quiet period still waits for that lease.
     const [lease] = this.instance.leases();
     // Staying on the roster also makes the others scan for keys that did not reach the index.
     const indexed = await this.sweeper.close();
@@ -199,7 +199,7 @@ export class RedisStore implements Store, Context {
     }
   }
 
-  /** Most claims have their lock's public id. Where that is `missing`, one with more after it may be meant. */
+  /** Acts on the claim with this id. If that is `missing`, acts on the holder whose id is this one and a `/…` suffix. */
   private async byPublicId<T>(
     key: string,
     id: string,

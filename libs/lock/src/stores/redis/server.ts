@@ -6,22 +6,23 @@ import {
   OUT_OF_TOUCH,
   POLL,
   REPLID_GOOD_FOR,
-  REPLICA_WAIT,
   RETRY_LATER,
 } from '../../core/time-limits.js';
 import type { Header } from './batching/batch.js';
 import type { BatchServer, Verdict } from './batching/batch-server.js';
 import { Batcher } from './batching/batcher.js';
-import type { Connection, Endpoint } from './connection/connection.js';
-import { Membership } from './recovery/membership.js';
 import type { Context, Operation, Pending } from './batching/operation.js';
-import type { Placement } from './topology/placement.js';
-import { partOfCluster, readInfo } from './connection/probe.js';
+import type { Connection, Endpoint } from './connection/connection.js';
+import { partOfCluster } from './connection/probe.js';
 import { ReplicaCheck } from './features/replica-check.js';
+import { checksAfterBatch } from './recovery/batch-checks.js';
+import { Membership } from './recovery/membership.js';
+import { type Seal, Seals } from './recovery/seals.js';
+import type { RecoverySnapshot } from './recovery/snapshot.js';
 import { JOBS } from './scripts/jobs.js';
 import { LOCKS } from './scripts/locks.js';
 import { BatchState, Mode, type Script } from './scripts/script.js';
-import { type Seal, Seals } from './recovery/seals.js';
+import type { Placement } from './topology/placement.js';
 import { Trust } from './topology/trust.js';
 
 export const QUIET = new Error(
@@ -39,7 +40,7 @@ export class Server implements BatchServer {
   private readonly membership: Membership;
   private readonly batcher: Batcher;
   private readonly replicaCheck: ReplicaCheck;
-  /** By the server's clock. */
+  /** Until this time, by the server's clock, the script need not read the replication id again. */
   private checkedUntil = 0;
   private holds = 0;
   private justVouched = false;
@@ -62,31 +63,35 @@ export class Server implements BatchServer {
   }
 
   get listening(): boolean {
-    return this.membership.subscriber?.since !== Infinity && !this.membership.mute;
+    return this.recovery.subscription === 'up' && !this.recovery.publishRefused;
   }
 
   get sharded(): boolean {
-    return this.membership.abilities?.sharded ?? true;
+    return this.recovery.abilities?.sharded ?? true;
   }
 
   get expires(): boolean {
-    return this.membership.eviction.expires;
+    return this.recovery.eviction.expires;
   }
 
   /** Start-up has nothing more to wait for here. */
   get ready(): boolean {
-    const { subscriber, proof } = this.membership;
-    return subscriber?.settled !== false && proof.longest > 0 && !this.obstacle() && !this.problem();
+    const { subscription, provenLease } = this.recovery;
+    return subscription !== 'pending' && provenLease > 0 && !this.obstacle() && !this.problem();
   }
 
-  /** Whether an instance of release 0.1.0 may be using it too. */
-  get besideLegacy(): boolean {
-    return this.membership.state?.legacy ?? true;
-  }
-
+  /** Equal for two addresses of one server. */
   get identity(): string | undefined {
-    const { abilities, state } = this.membership;
+    const { abilities, state } = this.recovery;
     return abilities?.sign === 'info-in-script' ? state?.epoch.run : state?.epoch.id;
+  }
+
+  private get recovery(): RecoverySnapshot {
+    return this.membership.snapshot;
+  }
+
+  private get quiet(): boolean {
+    return this.recovery.state?.epoch.quiet === true;
   }
 
   submit(pending: Pending): void {
@@ -98,7 +103,7 @@ export class Server implements BatchServer {
     const first = !this.trust.everGiven;
     if (!this.trust.vouch(askedAt)) return;
     if (first) this.membership.heartbeatNow();
-    // In a process that is blocked for long, their word is never fresher than it is now.
+    // A process that is often blocked may read every answer of theirs too late, and would otherwise never send.
     this.justVouched = true;
     this.batcher.flush();
     this.justVouched = false;
@@ -115,17 +120,16 @@ export class Server implements BatchServer {
 
   /** Whether a heartbeat that is sent now finds it granting, so that every holder has put back what it lost. */
   async isGranting(): Promise<boolean> {
-    const { membership } = this;
     const askedAt = now();
-    const answered = (): boolean => (membership.state?.sentAt ?? 0) >= askedAt;
-    membership.heartbeatNow();
-    await pollUntil(() => (answered() && !membership.quiet) || membership.problem() !== undefined, GRACE / 2);
-    return answered() && !membership.quiet;
+    const granting = (): boolean => (this.recovery.state?.sentAt ?? 0) >= askedAt && !this.quiet;
+    this.membership.heartbeatNow();
+    await pollUntil(() => granting() || this.membership.problem() !== undefined, GRACE / 2);
+    return granting();
   }
 
-  /** Whether a replica has the result of that run, if it has one. One that the witnesses know may have been cut off. */
+  /** Whether a replica has the result of that run, if there is a replica. The witnesses also count one that is cut off. */
   replicated(name: string, runId: string): Promise<boolean> {
-    const attached = this.membership.info?.connected_slaves;
+    const attached = this.recovery.info?.connected_slaves;
     const replicas =
       this.placement.witnesses?.replicas() || (attached === undefined ? undefined : Number(attached));
     return this.replicaCheck.confirm(name, runId, replicas);
@@ -133,20 +137,14 @@ export class Server implements BatchServer {
 
   /** Makes it quiet until every instance has put its leases on it. */
   startQuietPeriod(): void {
-    this.membership.heartbeats.mustBegin = true;
-    this.doubt();
+    this.membership.beginEpoch();
   }
 
   /** Why no lock can be granted now. */
   problem(): Error | undefined {
-    const { membership } = this;
     const unvouched = this.trust.lapsed ? this.unvouched() : undefined;
-    return (
-      membership.problem() ??
-      unvouched ??
-      membership.eviction.unsafe ??
-      (membership.quiet ? QUIET : undefined)
-    );
+    const quiet = this.quiet ? QUIET : undefined;
+    return this.membership.problem() ?? unvouched ?? this.recovery.eviction.unsafe ?? quiet;
   }
 
   async close(leave: boolean): Promise<void> {
@@ -157,11 +155,12 @@ export class Server implements BatchServer {
   }
 
   accepts(): 'all' | 'upkeep' | 'none' {
-    const { known, state } = this.membership;
+    const { known, state } = this.recovery;
     if (!known) return 'none';
     // Others must know of this instance, and of its longest lease, before it relies on their waiting for it.
-    const unheard = state && state.announced < this.context.instance.longestLease();
-    if (unheard || (state && now() - this.membership.heartbeats.askedAt > HEARTBEAT_GOOD_FOR)) {
+    const unannounced = state && state.announced < this.context.instance.longestLease();
+    const mayBePruned = state && now() - this.membership.heartbeatSentAt > HEARTBEAT_GOOD_FOR;
+    if (unannounced || mayBePruned) {
       this.membership.heartbeatNow();
       return 'none';
     }
@@ -172,9 +171,9 @@ export class Server implements BatchServer {
   }
 
   refusal({ expiresAt, lease = 0 }: Operation): Failure | undefined {
-    const { eviction, proof } = this.membership;
+    const { eviction, provenLease } = this.recovery;
     if (eviction.unsafe && expiresAt !== undefined) return failure(eviction.unsafe, false, RETRY_LATER);
-    return Math.min(lease, OUT_OF_TOUCH) > proof.longest ? failure(UNPROVEN, false, POLL) : undefined;
+    return Math.min(lease, OUT_OF_TOUCH) > provenLease ? failure(UNPROVEN, false, POLL) : undefined;
   }
 
   obstacle(): Error | undefined {
@@ -185,36 +184,36 @@ export class Server implements BatchServer {
   }
 
   sealOf({ key, script }: Operation): Seal | undefined {
-    const { state, abilities } = this.membership;
-    // Nothing else is put back after a flush, so nothing else has to wait for that.
+    const { state, abilities } = this.recovery;
+    // Only locks and job turns need the quiet period after a flush, so only they need a seal.
     if (!state || !abilities?.hidesShards || (script !== LOCKS && script !== JOBS)) return undefined;
     return { key: this.seals.nameFor(key), epochId: state.epoch.id, record: state.record };
   }
 
   header(sentAt: number, expiresAt: number, seal: Seal | undefined): Header {
     const { instance } = this.context;
-    const { state, abilities, info, offset, channel, heartbeats } = this.membership;
-    const awaited = state?.awaited && !state.epoch.overtaken && heartbeats.restored !== state.epoch.id;
-    // After this the quiet period may have ended without us, and a lease must no longer be put back.
-    const awaitedUntil = awaited ? state.epoch.overlapUntil + state.announced : 0;
-    const restoring = sentAt + offset < awaitedUntil;
-    const mode = restoring ? Mode.Restoring : this.mode(sentAt + offset);
+    const { clock, channel } = this.membership;
+    const { state, abilities, info, restoreUntil } = this.recovery;
+    const restoring = clock.at(sentAt) < restoreUntil;
+    const mode = restoring ? Mode.Restoring : this.mode(clock.at(sentAt));
     return {
       sentAt,
-      notAfter: Math.min(expiresAt + offset, restoring ? awaitedUntil : Infinity),
+      notAfter: Math.min(clock.at(expiresAt), restoring ? restoreUntil : Infinity),
       checkedUntil: this.checkedUntil,
       replid: (state && abilities?.sign === 'info-in-script' && info?.master_replid?.slice(0, 12)) || '',
       check: state && !this.sharded ? { key: state.record, epochId: state.epoch.id } : seal,
-      sender: `${this.expires ? 'e' : 'p'}${mode} ${instance.id} ${instance.owner} ${channel}`,
+      expires: this.expires,
+      mode,
+      sender: `${instance.id} ${instance.owner} ${channel}`,
     };
   }
 
   namedScript(plain: Script): Script | undefined {
-    return this.membership.recognizer?.namedScript(plain);
+    return this.membership.namedScript(plain);
   }
 
   confirm(sentAt: number): Promise<Verdict> | undefined {
-    const checks = this.checksBehind();
+    const checks = checksAfterBatch(this.connection, this.placement, this.recovery);
     if (!this.trust.covers(sentAt))
       checks.push(this.trust.confirm(sentAt).then((yes) => yes || this.unvouched()));
     if (checks.length === 0) return undefined;
@@ -225,15 +224,15 @@ export class Server implements BatchServer {
   }
 
   answered(sentAt: number, time: number, batchState: number): void {
-    const { membership } = this;
-    // The smallest estimate is the truest, unless the clock has jumped.
-    if (batchState === BatchState.Late || time - sentAt < membership.offset)
-      membership.offset = time - sentAt;
+    const { clock } = this.membership;
+    // A late batch may mean that the server's clock has jumped forward.
+    if (batchState === BatchState.Late) clock.set(sentAt, time);
+    else clock.refine(sentAt, time);
     if (batchState === BatchState.Checked) this.checkedUntil = time + REPLID_GOOD_FOR;
   }
 
   receive(news: string): void {
-    this.membership.subscriber?.receive(news);
+    this.membership.receive(news);
   }
 
   doubt(lostScript?: Script): void {
@@ -247,7 +246,7 @@ export class Server implements BatchServer {
   redirect(pending: Pending, error: Error): void {
     const { cluster } = this.placement;
     // The key may be missing here only because it was lost, and the shard that takes the slot would not know.
-    const hazardous = this.membership.quiet && pending.operation.expiresAt !== undefined;
+    const hazardous = this.quiet && pending.operation.expiresAt !== undefined;
     if (!cluster) pending.resolve(failure(partOfCluster(), false, RETRY_LATER));
     else if (hazardous && error.message.startsWith('ASK')) pending.resolve(this.quietFailure());
     else cluster.redirect(pending, error);
@@ -259,43 +258,16 @@ export class Server implements BatchServer {
   }
 
   overlapFor(): number {
-    const { quiet, state, offset } = this.membership;
-    const { overlapUntil = 0, since = 0 } = state?.epoch ?? {};
-    return quiet && overlapUntil > since ? overlapUntil - offset - now() : 0;
-  }
-
-  /** What the script could not check for itself follows it on the same connection. */
-  private checksBehind(): Promise<Verdict>[] {
-    const { connection, membership } = this;
-    const { state, abilities, info } = membership;
-    const checks: Promise<Verdict>[] = [];
-    if (!state || !abilities) return checks;
-    if (abilities.sharded) {
-      const onRecord = connection.call('hget', [state.record, 'id']).then(
-        (id) => id === state.epoch.id,
-        (error: Error) => !membership.hasMoved(state.record, error) && error,
-      );
-      checks.push(onRecord);
-    }
-    if (abilities.sign === 'info-behind') {
-      checks.push(
-        readInfo(connection, 'replication').then((now) => now?.master_replid === info?.master_replid),
-      );
-    } else if (abilities.sign === 'replica') {
-      const acknowledged = connection.call('wait', [1, REPLICA_WAIT], REPLICA_WAIT);
-      checks.push(acknowledged.then((count) => count !== 0 || new Error('no replica confirmed the write')));
-    }
-    return checks;
+    const { overlapUntil = 0, since = 0 } = this.recovery.state?.epoch ?? {};
+    return this.quiet && overlapUntil > since ? overlapUntil - this.membership.clock.at(now()) : 0;
   }
 
   private mode(serverTime: number): string {
-    const { role } = this.context.settings;
-    const { quiet, state } = this.membership;
-    if (role === 'observer') return Mode.Looking;
-    if (quiet) return Mode.Quiet;
-    // On a quorum, release 0.1.0 would take a claim that is still being voted on for one that has ended.
-    const mayHaveStrays = state?.epoch.inherited && !(role === 'member' && state.legacy);
-    return mayHaveStrays && serverTime < state.epoch.since + 2 * state.longest ? Mode.Recovered : Mode.Open;
+    const { state } = this.recovery;
+    if (this.context.settings.role === 'observer') return Mode.Looking;
+    if (this.quiet) return Mode.Quiet;
+    const mayHaveEndedHolders = state?.epoch.inherited && serverTime < state.epoch.since + 2 * state.longest;
+    return mayHaveEndedHolders ? Mode.Recovered : Mode.Open;
   }
 
   private unvouched(): Error {

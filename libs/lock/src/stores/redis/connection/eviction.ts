@@ -7,25 +7,27 @@ const UNCHECKED =
   'Locks work, but are safe only under noeviction or a volatile-* policy';
 
 /** What a server's eviction policy means for our keys. */
-export class Eviction {
-  /** Why it might drop a held lock. */
-  unsafe: SetupError | undefined;
+export interface EvictionVerdict {
+  /** Why the server might drop a held lock. */
+  readonly unsafe?: SetupError;
   /** Whether keys may have an expiry. Under volatile-*, that would let Redis evict them. */
-  expires = false;
+  readonly expires: boolean;
+}
+
+export class Eviction {
   private judged = false;
 
   constructor(private readonly context: Context) {}
 
-  /** Gives `true` if keys that were written with an expiry can now be evicted. */
-  judge(info: Info = {}): boolean {
+  judge(info: Info = {}): EvictionVerdict {
     const { instance, settings } = this.context;
     const policy = info.maxmemory_policy;
-    const hadExpiries = this.expires;
-    this.expires = policy === 'noeviction' || policy?.startsWith('allkeys') === true;
-    this.unsafe = settings.allowEviction ? undefined : evictionRisk(info);
     if (!policy && !this.judged) instance.log.write('warn', 'info', UNCHECKED);
     this.judged = true;
-    return hadExpiries && !this.expires;
+    return {
+      unsafe: settings.allowEviction ? undefined : evictionRisk(info),
+      expires: policy === 'noeviction' || policy?.startsWith('allkeys') === true,
+    };
   }
 }
 

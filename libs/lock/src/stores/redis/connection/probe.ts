@@ -32,7 +32,7 @@ export interface Abilities {
 export type Info = Partial<Record<string, string>>;
 
 const INFO_IN_SCRIPT = `return redis.call('INFO', 'replication')`;
-/** The first line is known to Redis 7, which is also the first not to replicate scripts. */
+/** Only Redis 7 and later accept this first line, and only they keep scripts out of replication and snapshots. */
 const REDIS_7 = '#!lua flags=no-writes\nreturn 1';
 const SAMPLE_KEYS = 16;
 
@@ -62,7 +62,7 @@ export async function probe(
     tryLocks(connection, key),
   ]);
   const scriptKnows = String(scriptInfo).includes('master_replid:');
-  // A proxy that poses as a Cluster node keeps INFO from scripts alone, or answers for every slot.
+  // A proxy that poses as a Cluster node shows itself by refusing INFO only in scripts, or by having every slot.
   const poses = !scriptKnows && (info !== undefined || !keys.elsewhere);
   const hidesShards = keys.apart && (!routed || poses);
   if (hidesShards) await checkHashing(connection, names, key);
@@ -71,7 +71,7 @@ export async function probe(
   const oneServer = routed || !sharded;
   if (oneServer && scriptKnows) return able('info-in-script');
   if (oneServer && info?.master_replid && !redis7) return able('info-behind');
-  // A server that answers INFO without saying who it is may be no Redis at all, and keep its scripts everywhere.
+  // A server whose INFO has neither id may only imitate Redis, and its scripts may then outlast a failover.
   if (redis7 && (!info || info.run_id || info.master_replid)) return able('script-cache');
 
   const replicas = await unlessRefused(connection.call('wait', [1, REPLICA_WAIT], REPLICA_WAIT));
@@ -123,14 +123,21 @@ async function tryLocks(connection: Connection, key: string): Promise<void> {
     ...claims.map((claim) => operations.acquire(key, claim, true, Infinity)),
     ...claims.map((claim) => operations.release(key, claim)),
   ];
-  const sender = `e${Mode.Open} probe probe probe`;
-  const header = { sentAt: 0, notAfter: Number.MAX_SAFE_INTEGER, checkedUntil: 0, replid: '', sender };
+  const header = {
+    sentAt: 0,
+    notAfter: Number.MAX_SAFE_INTEGER,
+    checkedUntil: 0,
+    replid: '',
+    expires: true,
+    mode: Mode.Open,
+    sender: 'probe probe probe',
+  };
   const reply = (await connection.call('eval', encodeBatch(LOCKS.text, header, batch))) as unknown[];
   const fault = reply.slice(2, 2 + batch.length).find((outcome) => typeof outcome === 'string');
   if (fault) throw Object.assign(new Error(fault), { name: 'ReplyError' });
 }
 
-/** Gives nothing for a command that the server does not have or allow. A passing state is thrown. */
+/** Gives nothing for a command that the server does not have or allow. A temporary refusal is thrown. */
 function unlessRefused(call: Promise<unknown>): Promise<unknown> {
   return call.catch((error: Error) => {
     const passing = /^(LOADING|BUSY|MASTERDOWN|CLUSTERDOWN|TRYAGAIN|MOVED|ASK|NOAUTH) /.test(error.message);

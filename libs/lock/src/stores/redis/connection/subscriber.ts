@@ -4,17 +4,15 @@ import { SECOND_CONNECTION_AFTER } from '../../../core/time-limits.js';
 import { Connection, type Endpoint } from './connection.js';
 import { isReplyError } from './ioredis.js';
 import type { Announcement } from '../recovery/heartbeat.js';
-import { type LegacyChange, LegacyWatch } from '../recovery/legacy-watch.js';
 import type { Context } from '../batching/operation.js';
 
 /** A grant, or just the id of a holder that has been revoked. */
 type WakeUp = [id: string, token: string, after: number, name: string] | [id: string];
 
 export interface SubscriberEvents {
-  subscribed(): void;
+  /** `'down'` also stands for a refusal. */
+  changed(subscription: 'up' | 'down'): void;
   announced(announcement: Announcement): void;
-  /** The record of release 0.1.0 has changed. */
-  legacyChanged(how: LegacyChange): void;
   /** Whether a grant that followed that local time may be entered without asking again. */
   believes(after: number): boolean;
 }
@@ -23,10 +21,7 @@ export interface SubscriberEvents {
 export class Subscriber {
   /** Since when it has been subscribed without a break, or `Infinity`. */
   since = Infinity;
-  /** It has subscribed or been refused at least once. */
-  settled = false;
   private readonly connection: Connection;
-  private readonly legacyWatch: LegacyWatch;
 
   constructor(
     private readonly context: Context,
@@ -34,14 +29,13 @@ export class Subscriber {
     private readonly channels: { readonly own: string; readonly roster: string },
     private readonly events: SubscriberEvents,
   ) {
-    this.legacyWatch = new LegacyWatch(context.names.legacyPrefix, (how) => events.legacyChanged(how));
     this.connection = new Connection(endpoint, {
       up: (client) => void this.subscribe(client),
       down: () => this.setSince(Infinity),
     });
   }
 
-  /** Gives `true` once all that was published before now has been received. It also finds out a dead connection. */
+  /** Gives `true` once all that was published before now has been received. It also detects a dead connection. */
   catchUp(): Promise<boolean> {
     if (this.since === Infinity) return Promise.resolve(false);
     const pong = this.connection.call('ping').then(Boolean, () => false);
@@ -72,7 +66,6 @@ export class Subscriber {
   private async subscribe(client: Redis): Promise<void> {
     client.on('message', (channel: string, text: string) => this.hear(channel, text));
     try {
-      await this.legacyWatch.start(this.connection);
       await Promise.all(
         Object.values(this.channels).map((name) => this.connection.call('subscribe', [name])),
       );
@@ -80,20 +73,17 @@ export class Subscriber {
       if (!isReplyError(error)) return;
       if (!/^NOPERM|unknown command/.test((error as Error).message))
         return this.connection.drop(error as Error);
-      this.settled = true;
+      this.events.changed('down');
       const slower = `The Redis user may not subscribe to "${this.context.names.channel('*')}". Locks work, but waiters poll, so hand-overs are slower`;
       return this.context.instance.log.write('warn', 'channels', slower);
     }
-    this.settled = true;
     this.connection.proved();
     this.setSince(now());
-    this.events.subscribed();
   }
 
   private hear(channel: string, text: string): void {
     try {
       if (channel === this.channels.own) return this.receive(text);
-      if (this.legacyWatch.hear(channel, text)) return;
       const [, instance, longest, began, epoch, version] = /^(\S+) (\d+) ([01]) (\S+) (\d+)$/.exec(text)!;
       this.events.announced({
         instance,
@@ -112,6 +102,7 @@ export class Subscriber {
   }
 
   private setSince(since: number): void {
+    if (since !== this.since) this.events.changed(since === Infinity ? 'down' : 'up');
     this.since = since;
     this.context.instance.recheck();
   }

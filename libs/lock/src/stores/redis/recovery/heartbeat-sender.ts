@@ -1,204 +1,183 @@
 import { now } from '../../../core/clock.js';
-import type { Connection } from '../connection/connection.js';
-import { type Heartbeat, sendHeartbeat, type Signs, type Welcome } from './heartbeat.js';
-import type { Records } from '../names.js';
+import { OVERLAP } from '../../../core/time-limits.js';
 import type { Context } from '../batching/operation.js';
+import type { Connection } from '../connection/connection.js';
 import { type Info, readInfo } from '../connection/probe.js';
+import type { Records } from '../names.js';
+import type { Placement } from '../topology/placement.js';
+import { type Heartbeat, type HeartbeatReply, sendHeartbeat, type ServerIdentity } from './heartbeat.js';
 import { newName, type Recognizer } from './recognizer.js';
-import type { Roster } from './roster.js';
 
-/** What a heartbeat sender needs of its server. */
-export interface HeartbeatReply {
-  readonly connection: Connection;
-  readonly roster: Roster;
-  readonly rosterChannel: string;
-  /** How long a deposed primary can go on being believed. */
-  readonly overlap: number;
-  /** Whether every announcement since that local time has been received. */
-  heardAllSince(time: number): Promise<boolean>;
-}
-
-export interface Visit extends Records, Pick<Heartbeat, 'scans' | 'scannedTo' | 'slots'> {
+/** What one heartbeat is sent with. */
+export interface HeartbeatRequest
+  extends Records, Pick<Heartbeat, 'restored' | 'scans' | 'scannedTo' | 'slots'> {
   readonly recognizer: Recognizer;
-  /** The server may have changed, so nothing is sent on the strength of what was known. */
+  /** What the heartbeat before this one found. */
+  readonly last: ServerState | undefined;
+  /** The server may have changed since then, so its record must be read before anything is written. */
   readonly doubted: boolean;
+  /** Begin an epoch even if the server has lost nothing. */
+  readonly mustBegin: boolean;
 }
 
-/** What the last heartbeat found. */
-export interface ServerState extends Welcome, Records {
+/** What a heartbeat found. */
+export interface ServerState extends HeartbeatReply, Records {
   readonly info: Info | undefined;
-  /** The local time at which it was sent, and the longest lease that it announced. */
+  /** The local time at which the heartbeat was sent, and the longest lease that it announced. */
   readonly sentAt: number;
   readonly announced: number;
-  /** The epoch is not the one that the heartbeat before it found. */
+  /** The epoch is not the one that this instance was in before. */
   readonly changed: boolean;
-  /** It is the process that was greeted before, in the same role. */
+  /** The same process answered the heartbeat before, in the same role. */
   readonly sameServer: boolean;
 }
 
-/** What is on a server, and whether each part belongs to the server as it is now. */
-interface Findings {
-  readonly info: Info | undefined;
-  readonly onRecord: (Signs & { id: string; slots: string; recalled: string }) | undefined;
+/** The record as it was read, and whether it belongs to the server as it is now. */
+interface Findings extends Pick<ServerState, 'info' | 'sameServer'> {
+  readonly stored: (ServerIdentity & { id: string; slots: string; recalled: string }) | undefined;
+  /** False if the record is missing, or came from another process by replication or a snapshot. */
   readonly recordIsCurrent: boolean;
-  /** It is the process that this instance greeted last, in the same role. */
-  readonly sameServer: boolean;
-  /** Set if release 0.1.0 is granting locks on it. */
-  readonly legacyGrants: Signs | undefined;
 }
 
-/** Learns which epoch a server is in, begins a new one if it has lost data, and keeps this instance on its roster. */
+/** Sends one heartbeat at a time. If the server has lost data, that heartbeat begins a new epoch. */
 export class HeartbeatSender {
-  state: ServerState | undefined;
-  /** When the latest heartbeat was sent, answered or not. */
-  askedAt = -Infinity;
-  /** The id of the epoch in which this instance has put its leases back. */
-  restored = '';
-  /** The next heartbeat begins an epoch, although the server has lost nothing. */
-  mustBegin = false;
+  private lastSent = -Infinity;
 
+  /** `heardAllSince` says whether every announcement since a local time has been received. */
   constructor(
     private readonly context: Context,
-    private readonly server: HeartbeatReply,
+    private readonly connection: Connection,
+    private readonly placement: Placement,
+    private readonly channel: string,
+    private readonly heardAllSince: (time: number) => Promise<boolean>,
   ) {}
 
-  async greet(visit: Visit): Promise<ServerState> {
-    const known = this.state?.record === visit.record ? this.state.epoch : undefined;
-    if (known && !visit.doubted) {
+  /** When the latest heartbeat was sent, answered or not. */
+  get sentAt(): number {
+    return this.lastSent;
+  }
+
+  async beat(request: HeartbeatRequest): Promise<ServerState> {
+    const { last, recognizer } = request;
+    if (last?.record === request.record && !request.doubted && !request.mustBegin) {
       // Usually nothing has changed, and one round trip shows it.
-      const info = readInfo(this.server.connection);
-      const heartbeat = this.heartbeat(visit, known.id);
-      const [fields, same, welcome] = await Promise.all([
-        info,
-        visit.recognizer.recognizes(known, info),
-        this.send(visit, heartbeat),
+      const reading = readInfo(this.connection);
+      const heartbeat = this.routine(request, last.epoch.id);
+      const [info, sameServer, reply] = await Promise.all([
+        reading,
+        recognizer.recognizes(last.epoch, reading),
+        this.send(request, heartbeat),
       ]);
-      if (same && welcome) return this.accept(visit, heartbeat, welcome, { info: fields, sameServer: true });
+      if (sameServer && reply) return this.accept(request, heartbeat, reply, { info, sameServer });
     }
-    // The script does nothing if another instance has changed the record since we read it.
     for (;;) {
-      const found = await this.look(visit);
-      const heartbeat = await this.compose(visit, found);
-      const welcome = await this.send(visit, heartbeat);
-      if (!welcome) continue;
-      if (heartbeat.begin) this.mustBegin = false;
-      return this.accept(visit, heartbeat, welcome, found);
+      const found = await this.readRecord(request);
+      const heartbeat = await this.compose(request, found);
+      // There is no reply if another instance has begun an epoch since the record was read.
+      const reply = await this.send(request, heartbeat);
+      if (reply) return this.accept(request, heartbeat, reply, found);
     }
   }
 
-  /** Tells the others not to wait for this instance after a loss of data. */
-  async leave(scannedTo: string | undefined): Promise<void> {
-    const state = this.state!;
-    const [instance, channel] = [this.context.instance.id, this.server.rosterChannel];
-    await this.send(state, { instance, channel, expected: state.epoch.id, leaving: true, scannedTo });
+  /** Takes this instance off the roster, so that no quiet period waits for it. */
+  async leave(last: ServerState, scannedTo: string | undefined): Promise<void> {
+    const { channel, context } = this;
+    await this.send(last, {
+      instance: context.instance.id,
+      channel,
+      expected: last.epoch.id,
+      leaving: true,
+      scannedTo,
+    });
   }
 
-  private async look(visit: Visit): Promise<Findings> {
-    const { connection } = this.server;
-    const info = readInfo(connection);
-    const [fields, stored, legacy] = await Promise.all([
-      info,
-      connection.call('hmget', [visit.record, 'id', 'run', 'replid', 'canary', 'slots', 'recalled']),
-      connection.call('hget', [visit.legacyRecord, legacyField(visit)]) as Promise<string | null>,
+  private async readRecord({ record, recognizer, last }: HeartbeatRequest): Promise<Findings> {
+    const reading = readInfo(this.connection);
+    const [info, fields] = await Promise.all([
+      reading,
+      this.connection.call('hmget', [record, 'id', 'run', 'replid', 'canary', 'slots', 'recalled']),
     ]);
-    const [id, run, replid, canary, slots, recalled] = stored as string[];
-    const onRecord = id ? { id, run, replid, canary, slots, recalled } : undefined;
-    const theirs = legacy
-      ? (JSON.parse(legacy) as { history: Signs & { quietUntil: number } }).history
-      : undefined;
-    const open = theirs?.quietUntil === 0 ? { ...theirs, canary: theirs.run } : undefined;
-    const [recordIsCurrent, sameServer, openIsCurrent] = await Promise.all(
-      [onRecord, this.state?.epoch, open].map(
-        async (signs) => !!signs && visit.recognizer.recognizes(signs, info),
-      ),
-    );
+    const [id, run, replid, canary, slots, recalled] = fields as string[];
+    const stored = id ? { id, run, replid, canary, slots, recalled } : undefined;
+    const [recordIsCurrent, sameServer] = await Promise.all([
+      stored !== undefined && recognizer.recognizes(stored, reading),
+      last !== undefined && recognizer.recognizes(last.epoch, reading),
+    ]);
+    return { info, stored, recordIsCurrent, sameServer };
+  }
+
+  private async compose(request: HeartbeatRequest, found: Findings): Promise<Heartbeat> {
+    const { roster, witnesses } = this.placement;
+    const { last, recognizer } = request;
+    const { stored, sameServer } = found;
+    // An instance that was not here when slots arrived cannot know whether their locks came with them.
+    const slotsUnchecked = !roster.returning && stored?.slots !== (request.slots ?? '');
+    const forced = request.mustBegin || slotsUnchecked;
+    const beginning = forced || !found.recordIsCurrent ? await this.beginning(request, found) : undefined;
+    await recognizer.nameScripts((beginning ?? stored!).canary);
+    const heartbeat = { ...this.routine(request, stored?.id ?? ''), ...beginning };
+    if (!beginning && stored?.id === last?.epoch.id) return heartbeat;
+
+    // This epoch is new to the instance. After a flush there is no former primary, and subscriptions are intact.
+    const noFailover = sameServer && !last!.epoch.quiet && recognizer.sign !== 'replica';
+    const heardAll = noFailover && !forced && (await this.heardAllSince(last!.sentAt));
+    const memory = roster.returning ? roster.recall(heardAll, beginning ? undefined : stored?.recalled) : {};
     return {
-      info: fields,
-      onRecord,
-      recordIsCurrent,
-      sameServer,
-      legacyGrants: openIsCurrent ? open : undefined,
+      ...heartbeat,
+      ...memory,
+      fleetLongest: Math.max(heartbeat.fleetLongest, roster.longest),
+      version: 0,
+      overlap: witnesses && !noFailover ? OVERLAP : 0,
     };
   }
 
-  private async compose(visit: Visit, found: Findings): Promise<Heartbeat> {
-    const { roster, overlap } = this.server;
-    const { onRecord, sameServer, legacyGrants } = found;
-    const last = this.state;
-    const heartbeat = this.heartbeat(visit, onRecord?.id ?? '');
-    // An instance that was not here when slots arrived cannot know whether their locks came with them.
-    const unaccounted = this.mustBegin || (!roster.returning && onRecord?.slots !== (visit.slots ?? ''));
-    if (!found.recordIsCurrent || unaccounted) Object.assign(heartbeat, await this.begin(visit, found));
-    await visit.recognizer.nameScripts(heartbeat.canary ?? onRecord!.canary);
-    if (!heartbeat.begin && onRecord?.id === last?.epoch.id) return heartbeat;
-
-    // Only a flush, or a new place for the record, leaves the server, its subscriptions and its role as they were.
-    const flushed = sameServer && !last!.epoch.quiet && visit.recognizer.sign !== 'replica';
-    const heardAll = flushed && !unaccounted && (await this.server.heardAllSince(last!.sentAt));
-    // Release 0.1.0 does not notice a flush, and may not have waited for this instance after a restart.
-    const overtaken = (flushed && last!.legacy) || (!found.recordIsCurrent && legacyGrants !== undefined);
-    const recalled = heartbeat.begin ? undefined : onRecord?.recalled;
-    const memory = roster.returning ? { ...roster.recall(heardAll, sameServer, recalled), overtaken } : {};
-    return { ...heartbeat, ...memory, version: 0, overlap: flushed ? 0 : overlap };
+  /** The part of a heartbeat that begins an epoch. */
+  private async beginning(
+    { recognizer, last }: HeartbeatRequest,
+    { info, stored, sameServer }: Findings,
+  ): Promise<ServerIdentity & { begin: string }> {
+    // A canary that the server still has is used again, so that the script cache does not grow with every flush.
+    const storedCanary = recognizer.sign === 'script-cache' ? undefined : stored?.canary;
+    const canary = sameServer ? (storedCanary ?? last!.epoch.canary) : undefined;
+    return { ...(await recognizer.mark(info, canary)), begin: newName() };
   }
 
-  private async begin(visit: Visit, found: Findings): Promise<Partial<Heartbeat>> {
-    const { info, onRecord, sameServer, legacyGrants } = found;
-    const usesCache = visit.recognizer.sign === 'script-cache';
-    // Beside release 0.1.0 only our record is new, and nobody knows of a loss of data.
-    const continues = !onRecord && !this.server.roster.returning && legacyGrants !== undefined;
-    // A canary that is still good is kept, so that the script cache does not grow with every flush.
-    let canary: string | undefined;
-    if (continues && usesCache) canary = legacyGrants.canary;
-    else if (sameServer) canary = (usesCache ? undefined : onRecord?.canary) ?? this.state!.epoch.canary;
-    return { ...(await visit.recognizer.mark(info, canary)), begin: newName(), continues };
-  }
-
-  private heartbeat(visit: Visit, expected: string): Heartbeat {
+  /** The heartbeat of an instance that stays in the epoch `expected`. */
+  private routine({ restored, scans, scannedTo, slots }: HeartbeatRequest, expected: string): Heartbeat {
     const { instance, names } = this.context;
+    const longest = instance.longestLease();
     return {
       instance: instance.id,
-      longest: instance.longestLease(),
-      channel: this.server.rosterChannel,
+      owner: instance.owner,
+      longest,
+      fleetLongest: longest,
+      channel: this.channel,
+      leaseChannel: names.leaseChannel,
       expected,
       overlap: 0,
-      restored: this.restored,
-      version: this.server.roster.versionIn(expected),
-      legacyField: legacyField(visit),
-      legacyChannel: names.legacyPrefix,
-      scans: visit.scans,
-      scannedTo: visit.scannedTo,
-      slots: visit.slots,
+      version: this.placement.roster.versionIn(expected),
+      restored,
+      scans,
+      scannedTo,
+      slots,
     };
   }
 
   private accept(
-    { record, legacyRecord }: Visit,
-    { heard, longest }: Heartbeat,
-    welcome: Welcome,
+    { record, leaseRecord }: HeartbeatRequest,
+    heartbeat: Heartbeat,
+    reply: HeartbeatReply,
     { info, sameServer }: Pick<Findings, 'info' | 'sameServer'>,
   ): ServerState {
-    const sentAt = this.askedAt;
-    this.server.roster.update(welcome, sentAt);
-    // What was heard is told only to an epoch that this instance did not know.
-    return (this.state = {
-      ...welcome,
-      record,
-      legacyRecord,
-      info,
-      sameServer,
-      sentAt,
-      announced: longest,
-      changed: !!heard,
-    });
+    const { sentAt } = this;
+    this.placement.roster.update(reply, sentAt);
+    // An instance sends its memory exactly when it comes from another epoch.
+    const changed = heartbeat.coverage !== undefined;
+    return { ...reply, record, leaseRecord, info, sameServer, sentAt, announced: heartbeat.longest, changed };
   }
 
-  private send(records: Records, heartbeat: Partial<Heartbeat>): Promise<Welcome | undefined> {
-    this.askedAt = now();
-    return sendHeartbeat(this.server.connection, records, heartbeat);
+  private send(records: Records, heartbeat: Partial<Heartbeat>): Promise<HeartbeatReply | undefined> {
+    this.lastSent = now();
+    return sendHeartbeat(this.connection, records, heartbeat);
   }
-}
-
-function legacyField({ recognizer }: Visit): Heartbeat['legacyField'] {
-  return recognizer.sign === 'info-in-script' ? 'state1' : 'canary1';
 }

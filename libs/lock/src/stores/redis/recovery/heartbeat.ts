@@ -1,29 +1,27 @@
-// What an instance and the heartbeat script say to each other.
+// The arguments of the heartbeat script, and its reply.
 import type { Connection } from '../connection/connection.js';
 import type { Argument } from '../connection/ioredis.js';
 import type { Records } from '../names.js';
 import { HEARTBEAT } from '../scripts/heartbeat.js';
 
-/** What shows that a server is still the one that it was. */
-export interface Signs {
+/** Identifies one server process in one role. A restart or a promotion changes it. */
+export interface ServerIdentity {
   /** `run_id` and `master_replid`, or empty where INFO does not give them. */
   run: string;
   replid: string;
-  /** Names a script that was cached on it. From Redis 7, scripts are neither saved nor replicated. */
+  /** Names a script that was cached on the server. From Redis 7, scripts are neither saved nor replicated. */
   canary: string;
 }
 
-/** A stretch of time in which one server lost no write. Times are by its clock. */
-export interface Epoch extends Signs {
+/** A stretch of time in which one server lost no write. Times are by the server's clock. */
+export interface Epoch extends ServerIdentity {
   id: string;
   since: number;
   /** It began on data from an earlier epoch, which may include holders that have ended. */
   inherited: boolean;
   /** Nothing may be granted yet. */
   quiet: boolean;
-  /** Release 0.1.0 may have granted locks since the loss, so no lease may be put back. */
-  overtaken: boolean;
-  /** Until then, a deposed primary may still be granting. */
+  /** Until then, a former primary may still be granting. */
   overlapUntil: number;
   /** Grows whenever the roster changes. */
   version: number;
@@ -32,93 +30,93 @@ export interface Epoch extends Signs {
 /** The longest lease of each instance, by its id. */
 export type Members = Record<string, number>;
 
-/** An instance has joined, lengthened its lease or left. */
+/** Published when an instance has joined, lengthened its lease or left. */
 export interface Announcement {
   instance: string;
-  /** 0 says that it has left. */
+  /** 0 says that the instance has left. */
   longest: number;
-  /** It found that the server had lost data. */
+  /** The instance has begun a new epoch. */
   began: boolean;
   /** The id of the epoch, and the version of its roster after this change. */
   epoch: string;
   version: number;
 }
 
-/** What an instance tells an epoch that is not the one it last knew. */
+/** What an instance remembers of the roster. It sends this with its first heartbeat in a new epoch. */
 export interface Memory {
-  /** Left out if the record already has these. */
+  /** Left out if the record already has the same members from another instance. */
   members?: Members;
   /** A digest of `members`. */
   recalled?: string;
-  heardLongest: number;
-  heardOfLegacy: boolean;
-  /** `'all'`: it has heard of every joiner. `'unsure'`: its connection died in silence, so it may have missed some. */
-  heard: 'all' | 'most' | 'unsure';
+  /**
+   * Whether `members` may lack an instance that joined just before the loss.
+   * - `'complete'`: no, since every announcement has been received.
+   * - `'recent'`: only one that joined in the last moment.
+   * - `'unsure'`: yes, since the connection died in silence at some unknown time.
+   */
+  coverage: 'complete' | 'recent' | 'unsure';
 }
 
-export interface Heartbeat extends Partial<Memory>, Partial<Signs> {
+export interface Heartbeat extends Partial<Memory>, Partial<ServerIdentity> {
   instance: string;
+  /** `host:pid`, for operators. */
+  owner: string;
+  /** The sender's longest lease, and the longest that it knows of in the whole fleet. */
   longest: number;
-  /** Where changes to the roster are announced. */
+  fleetLongest: number;
+  /** Where changes to the roster are announced, and where changes to the lease record are. */
   channel: string;
-  /** The id of the epoch that the instance found on record, or ''. */
+  leaseChannel: string;
+  /** The id of the epoch that the sender found in the record, or ''. */
   expected: string;
-  /** That epoch is over, and one with this id and the given signs begins. */
+  /** Ends that epoch, and begins one with this id on the server that `run`, `replid` and `canary` identify. */
   begin?: string;
-  overtaken?: boolean;
-  /** Only its record is new, so it needs no quiet period. */
-  continues?: boolean;
-  /** How long a deposed primary could go on being believed. */
+  /** How long after the epoch's start a former primary may still be granting. */
   overlap: number;
-  /** The id of the epoch in which it has put its leases back. */
+  /** The id of the epoch in which the sender has put its leases back. */
   restored: string;
-  /** The version of the roster that it has. */
+  /** The version of the roster that the sender has. */
   version: number;
-  /** The field in which release 0.1.0 would keep this server's epoch. */
-  legacyField: 'state1' | 'canary1';
-  /** Where our own writes to that field are announced. */
-  legacyChannel: string;
   /** On Cluster, a digest of the server's slots. */
   slots?: string;
   leaving?: boolean;
-  /** It would take a turn at the scan for leftovers. */
+  /** The sender would take a turn at the scan for leftovers. */
   scans: boolean;
   /** Where its last turn ended: a cursor, or 'end'. */
   scannedTo?: string;
 }
 
-export interface Welcome {
+export interface HeartbeatReply {
   now: number;
   epoch: Epoch;
   /** When the quiet period ends at the latest, as things stand. */
   quietUntil: number;
-  /** The quiet period waits for this instance. */
+  /** The quiet period waits for the sender to put its leases back. */
   awaited: boolean;
+  /** The longest lease in the whole fleet. */
   longest: number;
-  /** Instances of release 0.1.0 have been seen lately. */
-  legacy: boolean;
-  /** It was not on the roster. */
+  /** The sender was not on the roster. */
   joined: boolean;
-  /** An announcement was refused. */
-  unannounced: boolean;
+  /** Redis did not let the script publish an announcement. */
+  publishRefused: boolean;
   /** Given if the roster has changed. */
   members?: Members;
-  /** It is this instance's turn to scan, from this cursor. */
+  /** It is the sender's turn to scan, from this cursor. */
   scanFrom?: string;
 }
 
 /** Gives nothing if the server's epoch is not the expected one. */
 export async function sendHeartbeat(
   connection: Connection,
-  { record, legacyRecord }: Records,
+  { record, leaseRecord }: Records,
   heartbeat: Partial<Heartbeat>,
-): Promise<Welcome | undefined> {
-  const args = [2, record, legacyRecord, ...encodeHeartbeat(heartbeat)];
+): Promise<HeartbeatReply | undefined> {
+  const args = [2, record, leaseRecord, ...encodeHeartbeat(heartbeat)];
   const reply = await connection.call('evalsha', [HEARTBEAT.sha, ...args]).catch((error: Error) => {
     if (!error.message.includes('NOSCRIPT')) throw error;
     return connection.call('eval', [HEARTBEAT.text, ...args]);
   });
-  return Array.isArray(reply) ? decodeWelcome(reply as string[]) : undefined;
+  return Array.isArray(reply) ? decodeReply(fieldsOf(reply)) : undefined;
 }
 
 function encodeHeartbeat({ members = {}, ...rest }: Partial<Heartbeat>): Argument[] {
@@ -127,37 +125,32 @@ function encodeHeartbeat({ members = {}, ...rest }: Partial<Heartbeat>): Argumen
   return [...given, ...remembered].flat().map(String);
 }
 
-function decodeWelcome(reply: string[]): Welcome {
-  const fields = fieldsOf(reply);
-  const { id, run, replid, canary, scanFrom } = fields;
+function decodeReply(fields: Record<string, string>): HeartbeatReply {
   const number = (name: string): number => Number(fields[name]);
   const flag = (name: string): boolean => fields[name] === '1';
-  const members = Object.keys(fields).filter((name) => name.startsWith('m:'));
+  const members = Object.keys(fields)
+    .filter((name) => name.startsWith('m:'))
+    .map((name) => [name.slice(2), number(name)] as const);
   return {
     now: number('now'),
     epoch: {
-      ...{
-        id,
-        run,
-        replid,
-        canary,
-        since: number('since'),
-        inherited: flag('inherited'),
-        overtaken: flag('overtaken'),
-      },
-      ...{ quiet: flag('quiet'), overlapUntil: number('overlapUntil'), version: number('version') },
+      id: fields.id,
+      run: fields.run,
+      replid: fields.replid,
+      canary: fields.canary,
+      since: number('since'),
+      inherited: flag('inherited'),
+      quiet: flag('quiet'),
+      overlapUntil: number('overlapUntil'),
+      version: number('version'),
     },
     quietUntil: number('quietUntil'),
     awaited: flag('awaited'),
     longest: number('longest'),
-    legacy: number('legacyUntil') > 0,
     joined: flag('joined'),
-    unannounced: flag('unannounced'),
-    members:
-      members.length > 0
-        ? Object.fromEntries(members.map((name) => [name.slice(2), number(name)]))
-        : undefined,
-    scanFrom,
+    publishRefused: flag('publishRefused'),
+    members: members.length > 0 ? Object.fromEntries(members) : undefined,
+    scanFrom: fields.scanFrom,
   };
 }
 

@@ -1,6 +1,6 @@
 import { now } from '../../../core/clock.js';
 
-/** Of each kind, since calls with a `per` may have a key for each user. */
+/** The most turns of each kind that are remembered, since calls with a `per` may have a key for each user. */
 const KNOWN_MAX = 10_000;
 
 /** The last turn of a job that this instance took, or was told of. */
@@ -16,7 +16,7 @@ export interface KnownTurn {
 
 /** What an instance can tell a Redis that has forgotten which turns were taken. */
 export class KnownTurns {
-  /** Kept apart, so that the others cannot crowd them out. */
+  /** A scheduler's turns are kept apart, so that a flood of other keys cannot push them out. */
   private readonly scheduled = new Map<string, KnownTurn>();
   private readonly others = new Map<string, KnownTurn>();
 

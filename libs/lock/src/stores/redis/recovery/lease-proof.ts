@@ -1,40 +1,54 @@
 import { now, sleep } from '../../../core/clock.js';
 import { HEARTBEAT_WHILE_QUIET, OVERLAP, POLL } from '../../../core/time-limits.js';
 import type { Connection } from '../connection/connection.js';
-import type { ServerState } from './heartbeat-sender.js';
 import type { Trust } from '../topology/trust.js';
+import type { ServerState } from './heartbeat-sender.js';
 
-/** A lease may be asked for only once it is certain that this server's successor would wait for one so long. */
+/**
+ * Makes sure that a promoted replica would wait for a lease, before one so long is asked for. The heartbeat that
+ * announced the lease could have gone to a former primary, whose successor would never hear of it.
+ */
 export class LeaseProof {
-  /** The longest lease that may be asked for. */
-  longest = 0;
-  private proving = 0;
+  private proven = 0;
+  private announced = 0;
+  private closed = false;
 
+  /** `changed` gets the longest lease that may be asked for. */
   constructor(
     private readonly connection: Connection,
     private readonly trust: Trust,
-    private readonly wanted: () => boolean,
+    private readonly changed: (proven: number) => void,
   ) {}
 
-  /** Takes in a heartbeat's answer. Gives a promise if it has begun to prove a longer lease. */
+  /** Takes a heartbeat's reply. Gives a promise if it has begun to prove a longer lease. */
   update({ announced, joined, changed }: ServerState, replicas = 0): Promise<void> | undefined {
-    if (joined && !changed) this.longest = this.proving = 0;
-    const grown = announced > this.proving;
-    this.proving = announced;
-    if (replicas === 0 || changed) return void (this.longest = announced);
-    this.longest = Math.min(this.longest, announced);
-    return grown ? this.prove(announced, replicas) : undefined;
+    // An instance that was pruned from the roster starts again.
+    if (joined && !changed) this.proven = this.announced = 0;
+    const grown = announced > this.announced;
+    this.announced = announced;
+    const needsNoProof = replicas === 0 || changed;
+    this.set(needsNoProof ? announced : Math.min(this.proven, announced));
+    return grown && !needsNoProof ? this.prove(announced, replicas) : undefined;
+  }
+
+  close(): void {
+    this.closed = true;
   }
 
   /**
-   * The server on whose roster this instance has just written could be a former primary. No successor has missed
-   * that write if every replica has it, or if none was named in the time that such news takes.
+   * The announcement is safe once every replica has it. It is also safe once the witnesses still name this primary
+   * so long afterwards that they would have heard of an earlier promotion.
    */
   private async prove(lease: number, replicas: number): Promise<void> {
     const newsBy = now() + OVERLAP;
     const wait = this.connection.call('wait', [replicas, HEARTBEAT_WHILE_QUIET], HEARTBEAT_WHILE_QUIET);
     const acknowledged = (await wait.catch(() => 0)) as number;
-    while (acknowledged < replicas && this.wanted() && !this.trust.covers(newsBy)) await sleep(POLL);
-    this.longest = Math.max(this.longest, Math.min(lease, this.proving));
+    while (acknowledged < replicas && !this.closed && !this.trust.covers(newsBy)) await sleep(POLL);
+    this.set(Math.max(this.proven, Math.min(lease, this.announced)));
+  }
+
+  private set(proven: number): void {
+    this.proven = proven;
+    this.changed(proven);
   }
 }

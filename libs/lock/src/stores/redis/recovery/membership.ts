@@ -3,33 +3,26 @@ import { channels } from '../../../core/events.js';
 import {
   HEARTBEAT_EVERY,
   HEARTBEAT_WHILE_QUIET,
-  OVERLAP,
   QUIET_MIN,
   SECOND_CONNECTION_AFTER,
 } from '../../../core/time-limits.js';
+import type { Context } from '../batching/operation.js';
+import { LeftoverScan } from '../cleanup/leftover-scan.js';
 import { Connection, type Endpoint } from '../connection/connection.js';
 import { Eviction } from '../connection/eviction.js';
-import { type HeartbeatReply, HeartbeatSender, type ServerState } from './heartbeat-sender.js';
-import { LeaseProof } from './lease-proof.js';
-import { LeftoverScan } from '../cleanup/leftover-scan.js';
+import { partOfCluster, probe, readInfo, sampleKeys } from '../connection/probe.js';
+import { Subscriber } from '../connection/subscriber.js';
 import type { Records } from '../names.js';
-import type { Context } from '../batching/operation.js';
-import type { Placement } from '../topology/placement.js';
-import {
-  type Abilities,
-  type Info,
-  partOfCluster,
-  probe,
-  readInfo,
-  sampleKeys,
-} from '../connection/probe.js';
-import { Recognizer } from './recognizer.js';
-import { restoreLeases } from './recovery.js';
-import type { Roster } from './roster.js';
 import type { Script } from '../scripts/script.js';
 import { setupError } from '../setup-error.js';
-import { Subscriber } from '../connection/subscriber.js';
+import { type Placement, slotIsLeaving } from '../topology/placement.js';
 import type { Trust } from '../topology/trust.js';
+import { HeartbeatSender, type ServerState } from './heartbeat-sender.js';
+import { LeaseProof } from './lease-proof.js';
+import { Recognizer } from './recognizer.js';
+import { restoreLeases } from './restore-leases.js';
+import { ServerClock } from './server-clock.js';
+import type { RecoverySnapshot } from './snapshot.js';
 
 export interface MembershipEvents {
   /** Something has changed that may let operations be sent. */
@@ -38,36 +31,36 @@ export interface MembershipEvents {
   hold(until: Promise<unknown>): void;
 }
 
-/** This instance's knowledge of one server, kept fresh by heartbeat it each second and whenever it is in doubt. */
-export class Membership implements HeartbeatReply {
+/**
+ * Keeps this instance on one server's roster, and takes it through each loss of data there. It sends a heartbeat each
+ * second, and at once when the server is in doubt.
+ */
+export class Membership {
   readonly connection: Connection;
-  readonly subscriber: Subscriber | undefined;
-  readonly heartbeats: HeartbeatSender;
-  readonly roster: Roster;
-  readonly proof: LeaseProof;
-  readonly eviction: Eviction;
+  readonly clock = new ServerClock();
+  /** The channel on which this server wakes this instance's waiters. */
   readonly channel: string;
-  readonly rosterChannel: string;
-  overlap: number;
-  abilities: Abilities | undefined;
-  recognizer: Recognizer | undefined;
-  info: Info | undefined;
-  /** The server's clock minus ours, rounded up by a request's travel time. */
-  offset = 0;
-  /** It refuses PUBLISH from a script. */
-  mute = false;
-  /** The local time from which it has been granting in the present epoch. */
-  private openSince = Infinity;
-  /** Counts the reasons to think that it has changed. It is known again once a later heartbeat has been answered. */
-  private doubts = 1;
-  private doubtsAnswered = 0;
-  private readonly pause = new Sleeper();
-  private greetAgain = false;
-  private heartbeat: Promise<unknown> = Promise.resolve();
-  private recovering = false;
-  private restoring = '';
-  private turnsRestored: Promise<void> | undefined;
+  private current: RecoverySnapshot;
+  private readonly subscriber: Subscriber | undefined;
+  private readonly sender: HeartbeatSender;
+  private readonly proof: LeaseProof;
+  private readonly eviction: Eviction;
   private readonly scan: LeftoverScan;
+  private readonly pause = new Sleeper();
+  private recognizer: Recognizer | undefined;
+  private underWay: Promise<unknown> = Promise.resolve();
+  private beatAgain = false;
+  private mustBegin = false;
+  /** Counts calls of `doubt`, so that a heartbeat which was sent before one of them does not settle it. */
+  private doubts = 0;
+  /** The local time from which the server has been granting in the present epoch. */
+  private openSince = Infinity;
+  /** Data was lost, and the quiet period that followed has not ended yet. */
+  private recovering = false;
+  /** The ids of the epochs in which this instance has started, and finished, putting its leases back. */
+  private restoring = '';
+  private restored = '';
+  private turnsRestored: Promise<void> | undefined;
   private closed = false;
 
   constructor(
@@ -78,237 +71,287 @@ export class Membership implements HeartbeatReply {
     private readonly events: MembershipEvents,
   ) {
     const { names, instance, settings } = context;
-    this.roster = placement.roster;
+    const observes = settings.role === 'observer';
+    const rosterChannel = names.channel(`roster:${endpoint.db ?? 0}`);
     this.channel = names.channel(`${instance.id}.${placement.shard}`);
-    this.rosterChannel = names.channel(`roster:${endpoint.db ?? 0}`);
-    this.overlap = placement.witnesses ? OVERLAP : 0;
-    this.heartbeats = new HeartbeatSender(context, this);
-    this.connection = new Connection(endpoint, {
+    this.current = {
+      known: false,
+      eviction: { expires: false },
+      provenLease: 0,
+      restoreUntil: 0,
+      subscription: observes ? 'up' : 'pending',
+      publishRefused: false,
+    };
+    const connection = (this.connection = new Connection(endpoint, {
       up: () => this.doubt(),
       down: (silently) => {
-        this.roster.unsure ||= silently;
+        if (silently) placement.roster.mayHaveMissedJoins();
         this.doubt();
       },
-    });
-    this.proof = new LeaseProof(this.connection, trust, () => !this.closed);
+    }));
+    this.sender = new HeartbeatSender(context, connection, placement, rosterChannel, (time) =>
+      this.heardAllSince(time),
+    );
+    this.proof = new LeaseProof(connection, trust, (provenLease) => this.update({ provenLease }));
     this.eviction = new Eviction(context);
-    this.scan = new LeftoverScan(context, this.connection);
-    if (settings.role !== 'observer') {
-      const heard = { own: this.channel, roster: this.rosterChannel };
-      this.subscriber = new Subscriber(context, endpoint, heard, {
-        subscribed: () => this.heartbeatNow(),
-        announced: (announcement) => {
-          this.roster.hear(announcement);
-          if (announcement.began && announcement.instance !== instance.id) this.heartbeatNow();
-        },
-        legacyChanged: (how) => {
-          if (how === 'flush') return this.roster.hearOfFlush();
-          if (how === 'unknown') this.roster.suspectLegacy();
-          // Also after our own write, since Redis reports two that come together as one.
-          if (!this.state?.legacy && !this.quiet) this.heartbeatNow();
-        },
-        believes: (after) => this.believesWakeUp(after),
-      });
-    }
-    void this.keepSending();
+    this.scan = new LeftoverScan(context, connection);
+    if (!observes) this.subscriber = this.subscribe(endpoint, rosterChannel);
+    void this.keepBeating();
   }
 
-  get state(): ServerState | undefined {
-    return this.heartbeats.state;
+  get snapshot(): RecoverySnapshot {
+    return this.current;
   }
 
-  get known(): boolean {
-    return this.doubts === this.doubtsAnswered;
+  /** When the latest heartbeat was sent, answered or not. */
+  get heartbeatSentAt(): number {
+    return this.sender.sentAt;
   }
 
-  get quiet(): boolean {
-    return this.state?.epoch.quiet === true;
-  }
-
-  /** Milliseconds left of the quiet period, as things stand. */
+  /** Milliseconds left of the quiet period as things stand, or 0 if there is none. */
   quietFor(): number {
-    return this.quiet ? Math.max(Math.ceil(this.state!.quietUntil - this.offset - now()), 1) : 0;
+    const { state } = this.current;
+    return state?.epoch.quiet ? Math.max(Math.ceil(state.quietUntil - this.clock.at(now())), 1) : 0;
   }
 
   /** Why the server's state is not known, if it is not. */
   problem(): Error | undefined {
-    const { connection, known } = this;
+    const { connection } = this;
+    const { known } = this.current;
     const problem =
       connection.problem() ?? (!known && connection.failures > 0 ? connection.cause : undefined);
     if (problem) return setupError(problem) ?? problem;
     return known ? undefined : new Error('Redis has not answered yet');
   }
 
-  /** Nothing more is sent until the epoch has been checked. */
+  /** The form of a batch script that only a server in the present epoch has, if one is needed. */
+  namedScript(plain: Script): Script | undefined {
+    return this.recognizer?.namedScript(plain);
+  }
+
+  /** Takes wake-ups that came with a reply. */
+  receive(news: string): void {
+    this.subscriber?.receive(news);
+  }
+
+  /** The server may have changed, so no operation is sent until a heartbeat has checked its epoch. */
   doubt(lostScript?: Script): void {
     if (lostScript) this.recognizer?.scriptLost(lostScript);
     this.doubts++;
     this.openSince = Infinity;
+    this.update({ known: false });
     this.heartbeatNow();
+  }
+
+  /** Begins a new epoch, although the server itself has lost nothing. */
+  beginEpoch(): void {
+    this.mustBegin = true;
+    this.doubt();
   }
 
   /** Connects again, and finds out anew what the server can do. */
   startOver(cause: Error): void {
-    this.abilities = undefined;
+    this.update({ abilities: undefined });
     this.connection.drop(cause);
   }
 
   heartbeatNow(): void {
-    this.greetAgain = true;
+    this.beatAgain = true;
     this.pause.wake();
-  }
-
-  /** Whether `error` says that the slot of `name` is leaving. Another name then takes its place. */
-  hasMoved(name: string | undefined, error: Error): boolean {
-    const { cluster } = this.placement;
-    if (!name || !cluster || !/^(MOVED|ASK|TRYAGAIN) /.test(error.message)) return false;
-    cluster.moving(name);
-    return true;
-  }
-
-  async heardAllSince(time: number): Promise<boolean> {
-    const { subscriber } = this;
-    // Behind one address, shards neither flush at one moment nor keep messages in order.
-    if (!subscriber || this.mute || this.abilities?.hidesShards) return false;
-    return (await subscriber.catchUp()) && subscriber.since <= time;
   }
 
   async close(leave: boolean): Promise<void> {
     this.closed = true;
     this.pause.wake();
-    if (leave && !this.connection.problem()) {
-      // A heartbeat that is under way may put this instance on the roster, even for the first time.
-      const left = this.heartbeat.then(() => this.state && this.heartbeats.leave(this.scan.reached));
-      await orAfter(left, SECOND_CONNECTION_AFTER, undefined).catch(() => undefined);
-    }
+    this.proof.close();
+    if (leave && !this.connection.problem())
+      await orAfter(this.leave(), SECOND_CONNECTION_AFTER, undefined).catch(() => undefined);
     this.connection.close();
     this.subscriber?.close();
   }
 
-  private async keepSending(): Promise<void> {
+  private update(changes: Partial<RecoverySnapshot>): void {
+    this.current = { ...this.current, ...changes };
+  }
+
+  private subscribe(endpoint: Endpoint, roster: string): Subscriber {
+    const { context, placement } = this;
+    const names = { own: this.channel, roster };
+    return new Subscriber(context, endpoint, names, {
+      changed: (subscription) => {
+        this.update({ subscription });
+        // An announcement may have been missed before the subscription began.
+        if (subscription === 'up') this.heartbeatNow();
+      },
+      announced: (announcement) => {
+        placement.roster.hear(announcement);
+        if (announcement.began && announcement.instance !== context.instance.id) this.heartbeatNow();
+      },
+      believes: (after) => this.believesWakeUp(after),
+    });
+  }
+
+  private async leave(): Promise<void> {
+    // A heartbeat that is under way may put this instance on the roster, even for the first time.
+    await this.underWay;
+    if (this.current.state) await this.sender.leave(this.current.state, this.scan.reached);
+  }
+
+  private async keepBeating(): Promise<void> {
     while (!this.closed) {
       const { client } = this.connection;
       const start = now();
-      this.greetAgain = false;
+      this.beatAgain = false;
       // A server that no witness has named may be a former primary, and its record is not to be believed.
       if (client && this.trust.everGiven) {
-        this.heartbeat = this.greet().catch((error: Error) => {
+        this.underWay = this.checkServer().catch((error: Error) => {
           if (client === this.connection.client) this.startOver(error);
         });
-        await this.heartbeat;
+        await this.underWay;
         void this.subscriber?.catchUp();
       }
-      if (!this.closed && !this.greetAgain) await this.pause.until(start + this.interval());
+      if (!this.closed && !this.beatAgain) await this.pause.until(start + this.interval());
     }
   }
 
   private interval(): number {
-    if (!this.quiet || !this.known) return HEARTBEAT_EVERY;
+    const quietFor = this.quietFor();
+    if (quietFor === 0 || !this.current.known) return HEARTBEAT_EVERY;
     // A millisecond for each instance, so that a large fleet's heartbeats leave room for putting leases back.
-    return Math.min(this.quietFor(), Math.max(HEARTBEAT_WHILE_QUIET, this.roster.size), HEARTBEAT_EVERY);
+    return Math.min(quietFor, Math.max(HEARTBEAT_WHILE_QUIET, this.placement.roster.size), HEARTBEAT_EVERY);
   }
 
-  private async greet(): Promise<void> {
+  private async checkServer(): Promise<void> {
     const { context, connection, placement, doubts } = this;
     const { names, settings } = context;
-    const [legacyRecord, spare] = [placement.localName(names.legacyRecord), placement.localName(names.probe)];
+    const [leaseRecord, spare] = [placement.localName(names.leaseRecord), placement.localName(names.probe)];
     const routed = placement.cluster !== undefined;
     try {
-      if (legacyRecord && spare && settings.role !== 'observer') {
-        const { sign } = (this.abilities ??= await probe(connection, names, spare, routed));
-        if (this.recognizer?.sign !== sign) this.recognizer = new Recognizer(connection, sign);
-        await this.join(names.records(legacyRecord), this.recognizer);
-      } else {
-        await this.lookOnly();
-        if (!routed && !this.known && (await sampleKeys(connection, names)).elsewhere) throw partOfCluster();
-      }
+      if (leaseRecord && spare && settings.role !== 'observer') {
+        const abilities = this.current.abilities ?? (await probe(connection, names, spare, routed));
+        this.update({ abilities });
+        if (this.recognizer?.sign !== abilities.sign)
+          this.recognizer = new Recognizer(connection, abilities.sign);
+        await this.beat(names.records(leaseRecord), this.recognizer);
+      } else await this.lookOnly(routed);
     } catch (error) {
-      if (!this.hasMoved(this.abilities ? legacyRecord : spare, error as Error)) throw error;
+      if (!slotIsLeaving(placement, this.current.abilities ? leaseRecord : spare, error as Error))
+        throw error;
       return this.heartbeatNow();
     }
-    // Writing a lease again takes its key's expiry off.
-    if (this.eviction.judge(this.info)) void restoreLeases(context, () => !this.closed);
+    const hadExpiries = this.current.eviction.expires;
+    this.update({ known: doubts === this.doubts, eviction: this.eviction.judge(this.current.info) });
+    // Keys with an expiry can now be evicted. Writing a lease again takes its key's expiry off.
+    if (hadExpiries && !this.current.eviction.expires) void restoreLeases(context, () => !this.closed);
     connection.proved();
-    this.doubtsAnswered = doubts;
-    if (this.openSince === Infinity && this.known && !this.quiet) {
-      this.openSince = Math.floor(now());
-      context.instance.recheck();
-      if (this.recovering) context.instance.recovered();
-      this.recovering = false;
-    }
+    if (this.openSince === Infinity && this.current.known && this.quietFor() === 0) this.opened();
     this.events.ready();
+  }
+
+  private opened(): void {
+    const { instance } = this.context;
+    this.openSince = Math.floor(now());
+    instance.recheck();
+    if (this.recovering) instance.recovered();
+    this.recovering = false;
   }
 
   /** For an observer, and for a Cluster node that is being given its first slot and so has nothing to lose. */
-  private async lookOnly(): Promise<void> {
+  private async lookOnly(routed: boolean): Promise<void> {
+    const { connection, context } = this;
     const sentAt = now();
-    const [info, time] = await Promise.all([readInfo(this.connection), this.connection.call('time')]);
-    this.heartbeats.state = undefined;
-    this.overlap = 0;
-    this.proof.longest = Infinity;
-    this.info = info;
-    this.offset = (Number((time as string[])[0]) + 1) * 1000 - sentAt;
+    const [info, time] = await Promise.all([readInfo(connection), connection.call('time')]);
+    this.update({ state: undefined, info, provenLease: Infinity, restoreUntil: 0 });
+    this.clock.set(sentAt, (Number((time as string[])[0]) + 1) * 1000);
+    if (!routed && !this.current.known && (await sampleKeys(connection, context.names)).elsewhere)
+      throw partOfCluster();
   }
 
-  private async join(records: Records, recognizer: Recognizer): Promise<void> {
-    const { context, placement } = this;
-    const scan = this.scan.report(this.state !== undefined && !this.eviction.expires);
-    const slots = placement.cluster?.slots();
-    const before = this.state;
-    const greeted = this.heartbeats.greet({ ...records, recognizer, doubted: !this.known, slots, ...scan });
-    // What waited for a heartbeat can follow it on the connection.
+  private async beat(records: Records, recognizer: Recognizer): Promise<void> {
+    const { placement, mustBegin, restored } = this;
+    const { state: last, known, eviction } = this.current;
+    const answer = this.sender.beat({
+      ...records,
+      ...this.scan.report(last !== undefined && !eviction.expires),
+      slots: placement.cluster?.slots(),
+      doubted: !known,
+      recognizer,
+      last,
+      mustBegin,
+      restored,
+    });
+    // Operations that were waiting for a heartbeat can follow it on the connection.
     this.events.ready();
-    const state = await greeted;
-    const { id, quiet, overtaken } = state.epoch;
-    // Release 0.1.0 writes no record while the slot of that record is on its way, so it would go unheard.
-    if (placement.cluster?.hasMoving()) this.roster.suspectLegacy();
-    this.info = state.info;
-    this.offset = state.now - state.sentAt;
-    this.overlap = placement.witnesses ? OVERLAP : 0;
+    const state = await answer;
+    if (mustBegin) this.mustBegin = false;
+    this.clock.set(state.sentAt, state.now);
+    // After this time the quiet period may have ended without this instance, so a lease must not be put back.
+    const restoreUntil = state.awaited ? state.epoch.overlapUntil + state.announced : 0;
+    this.update({
+      state,
+      info: state.info,
+      restoreUntil: this.restored === state.epoch.id ? 0 : restoreUntil,
+    });
 
-    if (state.changed) {
-      this.recovering = true;
-      this.openSince = Infinity;
-      this.restoring = '';
-      context.instance.dataLost(quiet && !overtaken);
-      // Also when nobody waits for this instance. Turns on a shard that is down must not keep this one quiet.
-      this.turnsRestored = orAfter(context.restoreTurns(state.sameServer), QUIET_MIN, undefined);
-    }
-    if (channels.quiet.hasSubscribers && before?.epoch.quiet && (!quiet || state.changed)) {
-      channels.quiet.publish({
-        lasted: Math.max(Math.min(state.now, before.quietUntil) - before.epoch.since, 0),
-      });
-    }
+    if (state.changed) this.enterEpoch(state);
+    if (last?.epoch.quiet && (!state.epoch.quiet || state.changed)) reportQuietPeriod(last, state.now);
     const proving = this.proof.update(state, placement.witnesses?.replicas());
-    // That is usually a moment, and holding everything for it keeps claims in their order.
+    // A proof usually takes a moment, and holding every claim for that moment keeps them in their order.
     if (proving) this.events.hold(orAfter(proving, HEARTBEAT_WHILE_QUIET, undefined));
-    if (state.awaited && this.restoring !== id) void this.restore(id);
+    if (state.awaited && this.restoring !== state.epoch.id) void this.restore(state.epoch.id);
     if (state.scanFrom) void this.scan.takeTurn(state.scanFrom);
-    if (state.unannounced && !this.mute) {
-      this.mute = true;
-      const slower =
-        'Redis refuses PUBLISH from a script. Locks work, but waiters poll, so hand-overs are slower';
-      if (this.subscriber!.since < Infinity) context.instance.log.write('warn', 'channels', slower);
-    }
+    if (state.publishRefused && !this.current.publishRefused) this.warnOfRefusedPublish();
   }
 
-  /** The quiet period waits until a heartbeat says that this is done. */
+  /** The server has lost data, or another server has taken its place. */
+  private enterEpoch(state: ServerState): void {
+    const { context } = this;
+    this.recovering = true;
+    this.openSince = Infinity;
+    this.restoring = '';
+    context.instance.dataLost(state.epoch.quiet);
+    // Job turns go back even if the quiet period is over. The limit keeps a dead shard from holding this one up.
+    this.turnsRestored = orAfter(context.restoreTurns(state.sameServer), QUIET_MIN, undefined);
+  }
+
+  /** Puts this instance's leases back, and then has a heartbeat say so, which the quiet period waits for. */
   private async restore(epochId: string): Promise<void> {
     const wanted = (): boolean => this.restoring === epochId && !this.closed;
     this.restoring = epochId;
     await Promise.all([restoreLeases(this.context, wanted), this.turnsRestored]);
     if (!wanted()) return;
-    this.heartbeats.restored = epochId;
+    this.restored = epochId;
+    this.update({ restoreUntil: 0 });
     this.heartbeatNow();
   }
 
-  /** Not where a failover shows only after the script has run: another's script may then have granted it wrongly. */
-  private believesWakeUp(after: number): boolean {
-    const sign = this.abilities?.sign;
-    return (
-      (sign === 'info-in-script' || sign === 'script-cache') &&
-      after >= this.openSince &&
-      this.trust.covers(after)
-    );
+  private warnOfRefusedPublish(): void {
+    this.update({ publishRefused: true });
+    const slower =
+      'Redis refuses PUBLISH from a script. Locks work, but waiters poll, so hand-overs are slower';
+    if (this.current.subscription === 'up') this.context.instance.log.write('warn', 'channels', slower);
   }
+
+  private async heardAllSince(time: number): Promise<boolean> {
+    const { subscriber } = this;
+    const { publishRefused, abilities } = this.current;
+    // Behind one address, shards neither flush at one moment nor keep messages in order.
+    if (!subscriber || publishRefused || abilities?.hidesShards) return false;
+    return (await subscriber.catchUp()) && subscriber.since <= time;
+  }
+
+  /**
+   * Whether a waiter may enter on a hand-over without asking again. With the other two signs a failover shows only
+   * after a script has run, so the script that made the hand-over may have run on a server that had lost data.
+   */
+  private believesWakeUp(after: number): boolean {
+    const sign = this.current.abilities?.sign;
+    const checkedFirst = sign === 'info-in-script' || sign === 'script-cache';
+    return checkedFirst && after >= this.openSince && this.trust.covers(after);
+  }
+}
+
+function reportQuietPeriod({ epoch, quietUntil }: ServerState, endedBy: number): void {
+  if (!channels.quiet.hasSubscribers) return;
+  channels.quiet.publish({ lasted: Math.max(Math.min(endedBy, quietUntil) - epoch.since, 0) });
 }

@@ -1,6 +1,6 @@
 import { randomBytes } from 'node:crypto';
 import type { Connection } from '../connection/connection.js';
-import type { Signs } from './heartbeat.js';
+import type { ServerIdentity } from './heartbeat.js';
 import type { FailoverSign, Info } from '../connection/probe.js';
 import { JOBS } from '../scripts/jobs.js';
 import { LOCKS } from '../scripts/locks.js';
@@ -28,12 +28,15 @@ export class Recognizer {
     return this.named.get(plain);
   }
 
-  /** Behind a proxy, one shard may have lost a script that the others still have. */
+  /** Takes a NOSCRIPT as proof of a failover, since behind one address the other shards may still have the canary. */
   scriptLost(lost: Script): void {
     if ([...this.named.values()].includes(lost)) this.deadCanary = this.namedAfter;
   }
 
-  async recognizes({ run, replid, canary }: Signs, info: Promise<Info | undefined>): Promise<boolean> {
+  async recognizes(
+    { run, replid, canary }: ServerIdentity,
+    info: Promise<Info | undefined>,
+  ): Promise<boolean> {
     if (this.sign === 'replica') return true;
     if (this.sign === 'script-cache') {
       return canary !== this.deadCanary && (await this.missing([canaryScript(canary)])).length === 0;
@@ -43,8 +46,8 @@ export class Recognizer {
     return run === run_id && (replid === master_replid || !/[^0]/.test(master_replid2));
   }
 
-  /** Marks the server for an epoch that begins on it. `canary` is one that it is known to have already. */
-  async mark(info: Info | undefined, canary = newName()): Promise<Signs> {
+  /** Gives the server's identity for a new epoch, and loads its canary. Pass one that it already has to keep that. */
+  async mark(info: Info | undefined, canary = newName()): Promise<ServerIdentity> {
     // Where INFO is the sign, only instances with fewer permissions than this one would look for the canary.
     const loaded = this.load([canaryScript(canary)]);
     await (this.sign === 'script-cache' ? loaded : loaded.catch(() => undefined));
@@ -59,7 +62,7 @@ export class Recognizer {
     this.namedAfter = canary;
   }
 
-  /** Never loads a script that is there: that could hide, from another instance, a failover in this very moment. */
+  /** Skips scripts that are cached. Loading one again just after a failover would hide that failover from others. */
   private async load(scripts: Script[]): Promise<void> {
     const missing = await this.missing(scripts);
     await Promise.all(missing.map(({ text }) => this.connection.call('script', ['load', text])));
@@ -78,7 +81,7 @@ export function newName(): string {
   return randomBytes(8).toString('hex');
 }
 
-/** Release 0.1.0 looks for the same text. */
+/** Every instance looks for this exact text, so it is part of the stored form. */
 function canaryScript(canary: string): Script {
   return script(`return '${wordOf(canary)}'`);
 }

@@ -1,40 +1,42 @@
 import { createHash } from 'node:crypto';
 import { now } from '../../../core/clock.js';
 import { OUT_OF_TOUCH } from '../../../core/time-limits.js';
-import type { Announcement, Members, Memory, Welcome } from './heartbeat.js';
+import type { Announcement, HeartbeatReply, Members, Memory } from './heartbeat.js';
 
-/** What this instance remembers of who uses a range of keys, from one of its servers to the next. */
+/** This instance's copy of a server's roster. It outlasts the server, so that a successor can be told whom to wait for. */
 export class Roster {
-  /** It has used these keys before. */
-  returning = false;
-  /** Its connection died in silence, so others may have joined unheard. */
-  unsure = false;
+  private everRead = false;
+  /** A connection died in silence, so other instances may have joined unheard. */
+  private unsure = false;
   private members: Members = {};
   /** The epoch and the version of which `members` is a copy. */
   private copied = { epoch: '', version: 0 };
-  private longest = 0;
-  private legacy = false;
-  /** When release 0.1.0 seemed to join, until a later heartbeat has shown whether it did. */
-  private suspectedAt: number | undefined;
-  /** A flush has wiped out what would show that. */
-  private suspectFlushed = false;
+  private fleetLongest = 0;
   /** What has been announced since the roster was last read, and when. */
   private readonly announced = new Map<string, { longest: number; at: number }>();
 
-  /** For a server that may stand in for any of theirs. */
+  /** For a new Cluster primary, which may have taken over from any of the others. */
   static union(rosters: Roster[]): Roster {
     const all = new Roster();
     all.unsure = rosters.length > 0 && rosters.every(({ unsure }) => unsure);
     for (const roster of rosters) {
-      all.returning ||= roster.returning;
-      all.legacy ||= roster.legacy;
-      all.suspectedAt ??= roster.suspectedAt;
-      all.longest = Math.max(all.longest, roster.longest);
+      all.everRead ||= roster.everRead;
+      all.fleetLongest = Math.max(all.fleetLongest, roster.fleetLongest);
       for (const [id, longest] of Object.entries(roster.everyone())) {
         all.members[id] = Math.max(all.members[id] ?? 0, longest);
       }
     }
     return all;
+  }
+
+  /** Whether this instance has been on the roster before, here or on a predecessor of this server. */
+  get returning(): boolean {
+    return this.everRead;
+  }
+
+  /** The longest lease in the fleet. */
+  get longest(): number {
+    return this.fleetLongest;
   }
 
   get size(): number {
@@ -45,51 +47,42 @@ export class Roster {
     return epoch === this.copied.epoch ? this.copied.version : 0;
   }
 
+  mayHaveMissedJoins(): void {
+    this.unsure = true;
+  }
+
   hear({ instance, longest, epoch, version }: Announcement): void {
-    // Whoever has missed no change need not read the whole roster again.
+    // If no change was missed, the copy stays exact, and the next heartbeat need not read the whole roster.
     if (epoch === this.copied.epoch && version === this.copied.version + 1) {
       this.copied = { epoch, version };
       if (longest > 0) this.members[instance] = longest;
       else delete this.members[instance];
     }
-    // A shard that has no record is never greeted, so nothing else would clear these.
+    // A shard that has no record gets no heartbeats, so `update` would never clear its old announcements.
     for (const [id, { at }] of this.announced) if (at < now() - 2 * OUT_OF_TOUCH) this.announced.delete(id);
     this.announced.set(instance, { longest, at: now() });
   }
 
-  suspectLegacy(): void {
-    this.suspectedAt = now();
-  }
-
-  hearOfFlush(): void {
-    this.suspectFlushed = this.suspectedAt !== undefined;
-  }
-
-  /** An announcement may have overtaken the answer to a heartbeat that was sent before it. */
-  update({ members, longest, legacy, epoch }: Welcome, sentAt: number): void {
+  /** Takes the reply to a heartbeat that was sent at the local time `sentAt`. */
+  update({ members, longest, epoch }: HeartbeatReply, sentAt: number): void {
     this.members = members ?? this.members;
     if (members) this.copied = { epoch: epoch.id, version: epoch.version };
-    this.longest = longest;
-    this.legacy = legacy;
-    if ((this.suspectedAt ?? 0) < sentAt) this.suspectedAt = undefined;
-    this.suspectFlushed &&= this.suspectedAt !== undefined;
-    this.returning = true;
+    this.fleetLongest = longest;
+    this.everRead = true;
     this.unsure &&= epoch.quiet;
+    // An announcement that came after `sentAt` may be newer than this reply, so it is kept.
     for (const [id, { at }] of this.announced) if (at < sentAt) this.announced.delete(id);
   }
 
-  /** Most instances remember the same members, so they are left out if the record has their digest already. */
-  recall(heardAll: boolean, sameServer: boolean, onRecord: string | undefined): Memory {
-    const heard = heardAll ? 'all' : this.unsure ? 'unsure' : 'most';
+  /** Most instances remember the same members, so these are left out if `stored` is their digest already. */
+  recall(heardAll: boolean, stored: string | undefined): Memory {
     const members = this.everyone();
     const recalled = createHash('sha256')
       .update(Object.entries(members).map(String).sort().join())
       .digest('base64url');
-    // On a server that has kept running and was not flushed, what seemed a write was the record being deleted or moved.
-    const heardOfLegacy =
-      this.legacy || this.suspectFlushed || (this.suspectedAt !== undefined && !sameServer);
-    const memory: Memory = { heardLongest: this.longest, heardOfLegacy, heard };
-    return recalled === onRecord ? memory : { ...memory, members, recalled };
+    const otherwise = this.unsure ? 'unsure' : 'recent';
+    const coverage = heardAll ? 'complete' : otherwise;
+    return recalled === stored ? { coverage } : { coverage, members, recalled };
   }
 
   private everyone(): Members {

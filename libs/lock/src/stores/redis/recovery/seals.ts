@@ -53,7 +53,7 @@ export class Seals {
     return applied;
   }
 
-  /** Any instance can finish what another began, so none waits for one that has died. */
+  /** Each step can be repeated by any instance, so a death halfway holds nobody up. */
   private async make({ key, epochId, record }: Seal): Promise<boolean> {
     const serial = (await this.run(MAKE_SEAL, key, randomBytes(6).toString('base64url'))) as string;
     if ((await this.run(ENTER_SEAL, record, epochId, String(calculateSlot(key)), serial)) === 0) return false;

@@ -5,10 +5,11 @@ export const MAKE_SEAL = script(`
 -- KEYS[1]  the seal
 -- ARGV[1]  a new serial
 -- Gives the seal's serial.
+local seal, newSerial = KEYS[1], ARGV[1]
 -- A full Redis lets a script write once it has made a write that needs no memory.
-redis.call('HDEL', KEYS[1], '')
-redis.call('HSETNX', KEYS[1], 'serial', ARGV[1])
-return redis.call('HGET', KEYS[1], 'serial')
+redis.call('HDEL', seal, '')
+redis.call('HSETNX', seal, 'serial', newSerial)
+return redis.call('HGET', seal, 'serial')
 `);
 
 /** Enters a seal in the record, or finds that the slot had another one in this epoch. */
@@ -37,6 +38,7 @@ return 0
 export const CLOSE_SEAL = script(`
 -- KEYS[1]  the seal
 -- ARGV     the id of the epoch, and the serial that the record has
-redis.call('HDEL', KEYS[1], '')
-if redis.call('HGET', KEYS[1], 'serial') == ARGV[2] then redis.call('HSET', KEYS[1], 'id', ARGV[1]) end
+local seal, epoch, serial = KEYS[1], ARGV[1], ARGV[2]
+redis.call('HDEL', seal, '')
+if redis.call('HGET', seal, 'serial') == serial then redis.call('HSET', seal, 'id', epoch) end
 `);

@@ -12,7 +12,7 @@ import { SlotMap } from './slot-map.js';
 import { type Address, nameOf, type Topology, translated } from './topology.js';
 import { confirmedAt, Witness } from './witness.js';
 
-/** A move that was abandoned leaves a server that never gets a slot. */
+/** A server that was being given its first slot is forgotten after this, in case the move was abandoned. */
 const NEWCOMER_FOR = 30_000;
 
 export interface ClusterTarget {
@@ -38,9 +38,9 @@ type SlotsReply = [first: number, last: number, ...nodes: [host: string | null, 
 export class ClusterTopology implements Topology {
   private readonly witnesses = new Map<string, Witness<View>>();
   private readonly primaries = new Map<string, Server>();
-  /** Servers that are being given their first slot, and when we were last sent there. Nothing can replace them. */
+  /** Servers that are being given their first slot, and when an ASK last led there. They need no witnesses. */
   private readonly newcomers = new Map<string, number>();
-  /** Former primaries, and when they were given up. A node that has not had the news must not lead us back. */
+  /** Former primaries, and when they were given up. Views that still list one are ignored as out of date. */
   private readonly deposed = new Map<string, number>();
   private readonly slots = new SlotMap();
   private readonly alarm = new Alarm(() => this.weigh());
@@ -170,7 +170,7 @@ export class ClusterTopology implements Topology {
     return seed ?? { ...this.target.options, ...address };
   }
 
-  /** `slot` is the first that it has, or is being given. */
+  /** `slot` is the server's first, or the one that it is being given. */
   private serverAt(address: Address, slot: number): Server {
     const name = nameOf(address);
     const known = this.primaries.get(name);
@@ -184,7 +184,6 @@ export class ClusterTopology implements Topology {
       cluster: {
         redirect: (pending, error) => this.redirect(pending, error),
         moving: (key) => this.slots.avoid(key),
-        hasMoving: () => this.slots.avoidsAnyOf(server),
         slots: () => this.slots.digest(server),
       },
     };

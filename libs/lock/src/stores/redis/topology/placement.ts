@@ -6,7 +6,7 @@ export interface Placement {
   readonly roster: Roster;
   /** Tells its wake-ups from those of other shards, since a Cluster sends every message to all of them. */
   readonly shard: number;
-  /** The first of a series of names that falls on it. A Cluster node with no slot yet has none. */
+  /** The first of a series of names that falls on this server. A Cluster node with no slot yet has none. */
   localName(series: (number: number) => string): string | undefined;
   /** Set under Sentinel and Cluster. `replicas` counts those that could be promoted. */
   readonly witnesses?: { ask(): void; replicas(): number };
@@ -15,11 +15,16 @@ export interface Placement {
     redirect(pending: Pending, error: Error): void;
     /** The slot of this name is leaving. */
     moving(name: string): void;
-    /** Whether it still has such a slot. */
-    hasMoving(): boolean;
     /** A digest of the slots that it has. */
     slots(): string;
   };
+}
+
+/** Whether `error` says that the slot of `name` is leaving the server. `localName` then avoids that slot. */
+export function slotIsLeaving({ cluster }: Placement, name: string | undefined, error: Error): boolean {
+  if (!name || !cluster || !/^(MOVED|ASK|TRYAGAIN) /.test(error.message)) return false;
+  cluster.moving(name);
+  return true;
 }
 
 /** The place of a server that has every key. */

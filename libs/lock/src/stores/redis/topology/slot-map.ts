@@ -44,10 +44,6 @@ export class SlotMap {
     this.derived.clear();
   }
 
-  avoidsAnyOf(server: Server): boolean {
-    return [...this.leaving].some((slot) => this.owners[slot] === server);
-  }
-
   /** The first name of a series that falls on `server`. Every instance finds the same one. */
   localName(server: Server, series: (number: number) => string): string | undefined {
     return this.derive(`${server.address} ${series(0)}`, () => {
@@ -61,7 +57,7 @@ export class SlotMap {
     });
   }
 
-  /** Stands for the slots that `server` is known to have got with their locks. */
+  /** A digest of the slots of `server`. A gained slot counts only once `checkGain` has finished with it. */
   digest(server: Server): string {
     const compute = (): string =>
       createHash('sha1')
@@ -77,7 +73,7 @@ export class SlotMap {
 
   private change(owners: (Server | undefined)[]): void {
     const sources = new Map<Server, Set<Server | undefined>>();
-    // One that had no slot begins with a quiet period anyway.
+    // A server that had no slot begins with a quiet period anyway.
     const established = new Set(this.owners);
     for (const [slot, server] of owners.entries()) {
       if (!server || server === this.owners[slot] || !established.has(server)) continue;

@@ -24,7 +24,7 @@ export class Trust {
     return this.until > -Infinity;
   }
 
-  /** Whether the witnesses have said nothing for so long that a blocked process cannot be the reason. */
+  /** Whether the witnesses have been silent for so long that it counts as an outage. */
   get lapsed(): boolean {
     return !this.covers(now()) && now() - this.heardAt > DEFAULT_WAIT;
   }

@@ -5,8 +5,8 @@ import { restore } from '../features/lock-operations.js';
 import type { Context } from '../batching/operation.js';
 
 /**
- * Returns when every lease is in its place or its holder has been told, or when that is no longer `wanted`.
- * Those on other shards count too: while a slot moves, this instance's map does not say where its keys are.
+ * Writes each of this instance's leases again. Returns when every lease is in Redis or its holder has been told, or
+ * when that is no longer `wanted`. It covers all shards, since the slot map can be out of date while a slot moves.
  */
 export async function restoreLeases(context: Context, wanted: () => boolean): Promise<void> {
   const { instance, names, settings } = context;
@@ -14,7 +14,7 @@ export async function restoreLeases(context: Context, wanted: () => boolean): Pr
     const key = names.lock(lease.key);
     while (lease.active && wanted()) {
       const { status } = await context.submit(restore(key, lease));
-      // One member of a quorum does not decide that.
+      // On a quorum, a majority may still have the lease.
       if (status === 'gone' && settings.role === 'alone')
         instance.revoked(lease.id, 'Redis no longer has it');
       if (status !== 'unavailable') return;
