@@ -142,9 +142,8 @@ export class Server implements BatchServer {
 
   /** Why no lock can be granted now. */
   problem(): Error | undefined {
-    const unvouched = this.trust.lapsed ? this.unvouched() : undefined;
-    const quiet = this.quiet ? QUIET : undefined;
-    return this.membership.problem() ?? unvouched ?? this.recovery.eviction.unsafe ?? quiet;
+    if (this.trust.lapsed) return this.whyUnconfirmed();
+    return this.membership.problem() ?? this.recovery.eviction.unsafe ?? (this.quiet ? QUIET : undefined);
   }
 
   async close(leave: boolean): Promise<void> {
@@ -177,10 +176,7 @@ export class Server implements BatchServer {
   }
 
   obstacle(): Error | undefined {
-    return (
-      this.membership.problem() ??
-      (this.trust.covers(now()) && this.holds === 0 ? undefined : this.unvouched())
-    );
+    return this.trust.covers(now()) && this.holds === 0 ? this.membership.problem() : this.whyUnconfirmed();
   }
 
   sealOf({ key, script }: Operation): Seal | undefined {
@@ -215,7 +211,7 @@ export class Server implements BatchServer {
   confirm(sentAt: number): Promise<Verdict> | undefined {
     const checks = checksAfterBatch(this.connection, this.placement, this.recovery);
     if (!this.trust.covers(sentAt))
-      checks.push(this.trust.confirm(sentAt).then((yes) => yes || this.unvouched()));
+      checks.push(this.trust.confirm(sentAt).then((yes) => yes || this.whyUnconfirmed()));
     if (checks.length === 0) return undefined;
     return Promise.all(checks).then(
       (verdicts) => verdicts.find((verdict) => verdict !== true) ?? true,
@@ -270,7 +266,11 @@ export class Server implements BatchServer {
     return mayHaveEndedHolders ? Mode.Recovered : Mode.Open;
   }
 
-  private unvouched(): Error {
-    return new Error(`nobody confirms that ${this.address} is still the primary`);
+  private whyUnconfirmed(): Error {
+    return (
+      this.placement.witnesses?.hint?.() ??
+      this.membership.problem() ??
+      new Error(`nobody confirms that ${this.address} is still the primary`)
+    );
   }
 }

@@ -34,6 +34,10 @@ export interface Operation<T = unknown> {
   readonly plain?: boolean;
   /** It is large, and goes in a script call of its own. */
   readonly alone?: boolean;
+  /** The most bytes of a result that it sends or asks for. They are rationed, so that they hold nothing else up. */
+  readonly bytes?: number;
+  /** It carries a later piece of a large result, and goes behind everything else. */
+  readonly bulk?: boolean;
   decode(outcome: Outcome, server: ServerStatus): T | Failure;
 }
 
@@ -55,6 +59,8 @@ export interface Pending {
 export interface RedisSettings {
   readonly prefix: string;
   readonly allowEviction: boolean;
+  /** The server's `maxmemory-policy` as the user states it, for a server that does not tell. */
+  readonly evictionPolicy?: string;
   /** What the log calls it. */
   readonly name: string;
   /** A `'member'` is one of a quorum. An `'observer'` takes no locks, and no part in recovery. */

@@ -8,8 +8,14 @@ export interface Placement {
   readonly shard: number;
   /** The first of a series of names that falls on this server. A Cluster node with no slot yet has none. */
   localName(series: (number: number) => string): string | undefined;
-  /** Set under Sentinel and Cluster. `replicas` counts those that could be promoted. */
-  readonly witnesses?: { ask(): void; replicas(): number };
+  /** The Sentinels or Cluster nodes that say whether this server is the primary. */
+  readonly witnesses?: {
+    ask(): void;
+    /** How many replicas could be promoted. */
+    replicas(): number;
+    /** What an operator can do when the witnesses cannot confirm the primary. */
+    hint?(): Error | undefined;
+  };
   readonly cluster?: {
     /** Follows a MOVED or an ASK. */
     redirect(pending: Pending, error: Error): void;
