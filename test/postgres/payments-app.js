@@ -9,7 +9,7 @@ async function startPayments(files, lock) {
   const loaded = {};
   const providerSignature = { canActivate: () => true };
   function load(name) {
-    if (!name.startsWith('../slow')) return require(name);
+    if (!name.startsWith('./')) return require(name);
     if (!loaded[name]) {
       const run = compileFunction(files[`${name.slice(2)}.ts`], ['exports', 'require', 'providerSignature']);
       run((loaded[name] = {}), load, providerSignature);
