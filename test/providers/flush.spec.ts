@@ -2,7 +2,7 @@ import { ALONE, attempt, contend, follow, hold, scenario, World } from '../fault
 import { RENTED, SHARDED } from './kinds';
 
 scenario(
-  'a holder keeps its lock when a cache on the same Redis is flushed',
+  'when a cache on the same Redis is flushed, a holder is told before the next enters',
   [...RENTED, 'redis 6.0', 'redis 8'],
   async (world) => {
     const provider = await world.start();
@@ -14,10 +14,9 @@ scenario(
     expect(await attempt(b, world.key)).not.toBe('ran');
     const next = follow(b, holder);
     routeA.heal();
-    await world.granting(b);
 
-    expect(await holder.finish()).toBe('done');
     expect(await next).toBe(ALONE);
+    expect(await holder.finish()).toBe('LOCK_LOST');
   },
 );
 
@@ -46,22 +45,20 @@ for (const [way, kinds, client, profile] of [
   };
 
   scenario(
-    `a flush that has reached only the lock's shard lets nobody in, through ${way}`,
+    `a flush that has reached only the lock's shard lets nobody in beside the holder, through ${way}`,
     [...kinds],
     async (world) => {
       const { b, key, flush, holder } = await start(world);
 
       await flush(`lock:${key}`);
 
-      expect(await attempt(b, key)).not.toBe('ran');
-      await world.granting(b);
-      expect(await attempt(b, key)).toBe('LOCK_BUSY');
-      expect(await holder.finish()).toBe('done');
+      expect(await follow(b, holder)).toBe(ALONE);
+      expect(await holder.finish()).toBe('LOCK_LOST');
     },
   );
 
   scenario(
-    `a flush that reaches the lock's shard last lets nobody in, through ${way}`,
+    `a flush that reaches the lock's shard last lets nobody in beside the holder, through ${way}`,
     [...kinds],
     async (world) => {
       const { a, b, key, flush, holder } = await start(world);
@@ -70,9 +67,8 @@ for (const [way, kinds, client, profile] of [
 
       await flush(`lock:${key}`);
 
-      expect(await attempt(b, key)).not.toBe('ran');
-      await world.granting(b);
-      expect(await holder.finish()).toBe('done');
+      expect(await follow(b, holder)).toBe(ALONE);
+      expect(await holder.finish()).toBe('LOCK_LOST');
     },
   );
 }
@@ -80,14 +76,14 @@ for (const [way, kinds, client, profile] of [
 scenario('instances that come to the same new slots at once see no loss of data', SHARDED, async (world) => {
   const provider = await world.start();
   const { a, b } = await world.pair(provider, { ttl: 20_000 });
-  const history = await provider.client.hget(RECORD, 'id');
+  const epoch = await provider.client.hget(RECORD, 'id');
 
   const calls = Array.from({ length: 100 }, (_, number) =>
     attempt(number % 2 ? a : b, `new:${number >> 1}`, { wait: 20_000 }),
   );
 
   expect(new Set(await Promise.all(calls))).toEqual(new Set(['ran']));
-  expect(await provider.client.hget(RECORD, 'id')).toBe(history);
+  expect(await provider.client.hget(RECORD, 'id')).toBe(epoch);
 });
 
 scenario('SCRIPT FLUSH costs no holder its lock, and no caller its turn', RENTED, async (world) => {

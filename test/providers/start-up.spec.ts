@@ -31,7 +31,36 @@ for (const policy of ['optimistic-volatile', 'newly-invented']) {
   });
 }
 
-scenario('a server that shows neither its history nor a replica is refused', ['upstash'], async (world) => {
+scenario(
+  'a policy that the user may not read must be stated, or its risk accepted',
+  ['single'],
+  async (world) => {
+    const config = {
+      user: 'app on >secret ~* &* +@all -info',
+      'maxmemory-policy': 'allkeys-lru',
+      maxmemory: '16mb',
+    };
+    const { port } = await world.start({ config });
+    const target = { lockOptions: { redis: `redis://app:secret@${host}:${port}` } };
+
+    await expect(world.service(target)).rejects.toThrow(/INFO[^]*`evictionPolicy`[^]*allowEviction/);
+    await expect(world.service(target, { evictionPolicy: 'allkeys-lru' })).rejects.toThrow(POLICY);
+    await expect(world.service(target, { evictionPolicy: 'volatile' })).rejects.toThrow(
+      /`evictionPolicy` must be/,
+    );
+
+    for (const stated of [{ evictionPolicy: ' Volatile-LRU\n' }, { allowEviction: true }])
+      await world.granting(await world.service(target, stated));
+  },
+);
+
+scenario('the policy that a server tells counts, and not the stated one', ['single'], async (world) => {
+  const server = await world.start({ config: { 'maxmemory-policy': 'allkeys-lru', maxmemory: '16mb' } });
+
+  await expect(world.service(server, { evictionPolicy: 'noeviction' })).rejects.toThrow(POLICY);
+});
+
+scenario('a server that shows neither its identity nor a replica is refused', ['upstash'], async (world) => {
   await expect(world.service(await world.start({ replicas: 0 }))).rejects.toThrow(/replica/);
 });
 

@@ -1,5 +1,6 @@
 // An instance that cannot come back to put its leases back is waited for.
 import { ALONE, follow, hold, scenario } from '../faults/harness';
+import { startRoute } from '../support/servers';
 import { failOver, keptOut, lag, member, restart, silence } from './losses';
 import { TOPOLOGIES, withFailover, withoutFailover } from './losses';
 
@@ -91,4 +92,35 @@ scenario('a holder that only a snapshot knows of is waited for', ['single'], asy
   await server.restart({ snapshot: true });
 
   expect(await follow(await world.service(server), holder)).toBe(ALONE);
+});
+
+scenario(
+  'a holder that the snapshot knows of is waited for, though it joined after the survivor was cut off',
+  ['single'],
+  async (world) => {
+    const server = await world.start();
+    const survivor = await member(world, server, { ttl });
+    survivor.route.refuse();
+    const joiner = await member(world, server, { ttl });
+    await server.client.save();
+    const holder = await hold(joiner.locks, world.key);
+
+    joiner.route.refuse();
+    await server.restart({ snapshot: true });
+    survivor.route.heal();
+
+    expect(await follow(survivor.locks, holder)).toBe(ALONE);
+  },
+);
+
+scenario('a holder is waited for from its very first lock', TOPOLOGIES, async (world) => {
+  const topology = await withoutFailover(world);
+  const survivor = await member(world, topology, { ttl });
+  const route: any = world.own(await startRoute(topology));
+  const holder = await hold(await world.service(route, { ttl }), world.key);
+
+  route.refuse();
+  await restart(world, topology);
+
+  expect(await follow(survivor.locks, holder)).toBe(ALONE);
 });

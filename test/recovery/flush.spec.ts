@@ -1,7 +1,8 @@
-import { ALONE, attempt, follow, hold, scenario, timed } from '../faults/harness';
+// A flush cannot be told from keys that were deleted one by one, so it ends every lease that it removes.
+import { ALONE, attempt, follow, hold, PATIENT, scenario, timed } from '../faults/harness';
 import { expectWithin, TOPOLOGIES, withoutFailover } from './losses';
 
-scenario('a holder keeps its lock through FLUSHALL, and the next stays out', TOPOLOGIES, async (world) => {
+scenario('after FLUSHALL a holder is told before the next enters', TOPOLOGIES, async (world) => {
   const topology = await withoutFailover(world);
   const { a, b, routeA } = await world.pair(topology, { ttl: 10_000 });
   const holder = await hold(a, world.key);
@@ -12,10 +13,48 @@ scenario('a holder keeps its lock through FLUSHALL, and the next stays out', TOP
   expect(await attempt(b, world.key)).not.toBe('ran');
   const next = follow(b, holder);
   routeA.heal();
-  await world.granting(b);
 
-  expect(await holder.finish()).toBe('done');
   expect(await next).toBe(ALONE);
+  expect(await holder.finish()).toBe('LOCK_LOST');
+});
+
+scenario(
+  "no call succeeds after a cache's clear() has let another run beside it",
+  TOPOLOGIES,
+  async (world) => {
+    const topology = await withoutFailover(world);
+    // No renewal comes due, which would tell a holder by itself.
+    const { a, b } = await world.pair(topology, { ttl: '10m' });
+    const keys = Array.from({ length: 20 }, (_, number) => `${world.key}:${number}`);
+    const holders = await Promise.all(keys.map((key) => hold(a, key)));
+    const homes = await world.homes(topology);
+    const unlink = async (pattern: string) => {
+      for (const { client } of homes)
+        for await (const names of client.scanStream({ match: pattern }))
+          for (const name of names) await client.unlink(name);
+    };
+
+    // The scan meets the locks first, and the record last.
+    await unlink(`${world.redisKey}:*`);
+    for (const key of keys) expect(await attempt(b, key, { wait: PATIENT })).toBe('ran');
+    await unlink('*');
+    await Promise.all([world.granting(a), world.granting(b)]);
+
+    expect(await Promise.all(holders.map((holder) => holder.finish()))).toEqual(keys.map(() => 'LOCK_LOST'));
+  },
+);
+
+scenario('a holder whose key a clear() has spared keeps its lock', ['single', 'cluster'], async (world) => {
+  const topology = await withoutFailover(world);
+  const { a, b } = await world.pair(topology, { ttl: 10_000 });
+  const holder = await hold(a, world.key);
+
+  const [{ client }] = await world.homes(topology);
+  for (const name of await client.keys('lock:~locked:*')) await client.unlink(name);
+  await Promise.all([world.granting(a), world.granting(b)]);
+
+  expect(await attempt(b, world.key)).toBe('LOCK_BUSY');
+  expect(await holder.finish()).toBe('done');
 });
 
 scenario(
@@ -36,7 +75,7 @@ scenario(
 
 for (const command of [['FLUSHDB'], ['FLUSHALL', 'ASYNC'], ['SWAPDB', 0, 1]]) {
   scenario(
-    `a holder of a long lease keeps its lock through ${command.join(' ')}`,
+    `after ${command.join(' ')} a holder of a long lease is told before the next enters`,
     ['single'],
     async (world) => {
       const server = await world.start();
@@ -44,11 +83,9 @@ for (const command of [['FLUSHDB'], ['FLUSHALL', 'ASYNC'], ['SWAPDB', 0, 1]]) {
       const holder = await hold(a, world.key, { ttl: '10m' });
 
       await world.command(server, ...command);
-      const next = follow(b, holder);
-      await world.granting(b);
 
-      expect(await holder.finish()).toBe('done');
-      expect(await next).toBe(ALONE);
+      expect(await follow(b, holder)).toBe(ALONE);
+      expect(await holder.finish()).toBe('LOCK_LOST');
     },
   );
 }

@@ -1,7 +1,7 @@
 // Ways in which Redis loses data, and ways to watch what follows.
 import { Test } from '@nestjs/testing';
 import { LockHealthIndicator, LockModule, LockService } from 'nestjs-locked';
-import { attempt, type Kind, PATIENT, SLACK, sleep, until, World } from '../faults/harness';
+import { attempt, type Kind, PATIENT, SLACK, sleep, timed, until, World } from '../faults/harness';
 import { startProxy } from '../support/proxy';
 import { startRoute, synced, toModuleOptions } from '../support/servers';
 
@@ -117,4 +117,8 @@ export async function application(world: World, topology) {
 export function expectWithin(promised: number, times: number[]) {
   expect(Math.min(...times)).toBeLessThan(promised);
   expect(Math.max(...times)).toBeLessThan(promised + SLACK);
+}
+
+export async function expectShortPause(call: () => Promise<unknown>) {
+  expect((await timed(call)).ms).toBeLessThan(SHORT_PAUSE + SLACK);
 }

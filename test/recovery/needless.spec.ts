@@ -4,27 +4,6 @@ import { host } from '../support/ports';
 import { member, newsSpread, withoutFailover } from './losses';
 
 scenario(
-  'a grant that was written after a flush, and never used, costs the holder nothing',
-  ['cluster'],
-  async (world) => {
-    const cluster = await withoutFailover(world);
-    const { a, b, routeA, routeB } = await world.pair(cluster, { ttl: 6000 });
-    const holder = await hold(a, world.key);
-    await newsSpread();
-
-    for (const route of [routeA, routeB]) route.hold('replies');
-    await world.command(cluster, 'FLUSHALL');
-    const refused = attempt(b, world.key);
-    await until(() => world.stored(cluster), "B's grant");
-    routeB.blackhole();
-    routeA.heal();
-    await until(async () => (await a.inspect(world.key)).holders.length === 2, "A's lease to be put back");
-
-    expect([await holder.finish(), await refused]).toEqual(['done', 'LOCK_UNAVAILABLE']);
-  },
-);
-
-scenario(
   'a dead instance is waited for after one flush, and not after the next',
   ['single'],
   async (world) => {
@@ -33,6 +12,7 @@ scenario(
       world.service(server, { ttl: 4000 }),
       world.instance(server, { ttl: 4000 }),
     ]);
+    await dead.run(({ locks }, key) => locks.withLock(key, () => {}), world.key);
     await newsSpread();
     await dead.kill();
     const pause = async () =>
@@ -47,7 +27,7 @@ scenario('instances with and without INFO agree again after SCRIPT FLUSH', ['sin
   const server = await world.start({ config: { user: 'blind on >secret ~* &* +@all -info' } });
   const sighted = await world.service(server);
   const blind = await world.service({
-    lockOptions: { redis: `redis://blind:secret@${host}:${server.port}` },
+    lockOptions: { redis: `redis://blind:secret@${host}:${server.port}`, evictionPolicy: 'noeviction' },
   });
 
   await server.client.script('FLUSH');
@@ -61,6 +41,7 @@ scenario(
   async (world) => {
     const group = await world.start({ downAfter: 60_000 });
     const locks = await world.service(group);
+    await world.granting(locks);
     const [primary] = await world.homes(group);
     group.servers.find((server) => server !== primary).pause();
 

@@ -1,11 +1,7 @@
 // The leases here are of 10 s or more, so a pause that waits one out is too long.
-import { ALONE, follow, hold, PATIENT, scenario, SLACK, timed, World } from '../faults/harness';
-import { application, failOver, lag, newsSpread, restart } from './losses';
-import { SHORT_PAUSE, TOPOLOGIES, withFailover, withoutFailover } from './losses';
-
-async function expectShortPause(call: () => Promise<unknown>) {
-  expect((await timed(call)).ms).toBeLessThan(SHORT_PAUSE + SLACK);
-}
+import { ALONE, follow, hold, PATIENT, scenario, World } from '../faults/harness';
+import { application, failOver, lag, restart } from './losses';
+import { expectShortPause, TOPOLOGIES, withFailover, withoutFailover } from './losses';
 
 async function holdThrough(world: World, topology, lose: () => Promise<unknown>, prepare = async () => {}) {
   const [a, b] = await Promise.all([application(world, topology), application(world, topology)]);
@@ -43,18 +39,6 @@ scenario(
     );
   },
 );
-
-scenario('an instance that closed cleanly is not waited for', TOPOLOGIES, async (world) => {
-  const topology = await withoutFailover(world);
-  const [staying, leaving] = await Promise.all([1, 2].map(() => world.service(topology, { ttl: 20_000 })));
-  for (const locks of [leaving, staying]) await world.granting(locks);
-  await leaving.close();
-  await newsSpread();
-
-  await restart(world, topology);
-
-  await expectShortPause(() => world.granting(staying));
-});
 
 scenario(
   'a holder that a snapshot brings back blocks nobody once its instance has returned',

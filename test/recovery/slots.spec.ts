@@ -1,5 +1,5 @@
 // A slot that leaves a shard which has lost data arrives without its locks.
-import { ALONE, attempt, follow, hold, scenario, World } from '../faults/harness';
+import { ALONE, attempt, follow, hold, PATIENT, scenario, until, World } from '../faults/harness';
 import { newsSpread, withoutFailover } from './losses';
 
 async function moveAfterLoss(world: World) {
@@ -45,7 +45,7 @@ scenario('an instance that starts after the move stays out too', ['cluster'], as
 });
 
 scenario(
-  'a holder whose key is lost on the shard that it has just moved to is not overtaken',
+  'a holder whose key is lost on the shard that it has just moved to is told before the next enters',
   ['cluster'],
   async (world) => {
     const cluster = await withoutFailover(world);
@@ -56,12 +56,12 @@ scenario(
     await newsSpread();
 
     await cluster.moveSlot(world.redisKey, target, async () => {
-      if ((await target.client.dbsize()) === 1) return;
+      if (await world.stored(cluster).catch(() => false)) return;
       await target.client.flushall();
-      expect(await attempt(b, world.key, { wait: 3000 })).toBe('LOCK_BUSY');
+      expect(await follow(b, holder)).toBe(ALONE);
     });
 
-    expect(await holder.finish()).toBe('done');
+    expect(await holder.finish()).toBe('LOCK_LOST');
   },
 );
 
@@ -73,3 +73,31 @@ scenario('a shard can keep its records whatever braces the prefix has', ['cluste
   });
   expect(await Promise.all(ran)).toEqual(['ran', 'ran', 'ran', 'ran']);
 });
+
+// One of the listed exceptions: to the source, this is a key that was deleted.
+scenario(
+  'a holder whose key died with the receiver of an abandoned move never succeeds',
+  ['cluster'],
+  async (world) => {
+    const cluster = await withoutFailover(world);
+    const { a, b } = await world.pair(cluster, { ttl: '10m' });
+    const [source] = await world.homes(cluster);
+    const receiver = cluster.servers.find((server) => server !== source);
+    const holder = await hold(a, world.key);
+    const slot = await source.client.cluster('KEYSLOT', world.redisKey);
+    await receiver.client.cluster('SETSLOT', slot, 'IMPORTING', source.id);
+    await source.client.cluster('SETSLOT', slot, 'MIGRATING', receiver.id);
+    await source.client.call('MIGRATE', receiver.host, receiver.port, world.redisKey, 0, 5000);
+
+    await receiver.kill();
+    await source.client.cluster('SETSLOT', slot, 'STABLE');
+    expect(await attempt(b, world.key, { wait: PATIENT })).toBe('ran');
+    await receiver.start();
+    await receiver.client.cluster('SETSLOT', slot, 'STABLE');
+    await cluster.settled();
+    await until(async () => (await receiver.client.keys('lock:~locked:record:*')).length > 0, 'a new epoch');
+    await newsSpread();
+
+    expect(await holder.finish()).toBe('LOCK_LOST');
+  },
+);

@@ -176,7 +176,12 @@ async function startElastiCache({ runId = true, ...options } = {}) {
     ...options,
   });
   const { host, port } = provider.endpoint;
-  return { ...provider, clusterOptions: { redis: { cluster: [{ host, port }] } } };
+  const stated = { evictionPolicy: 'volatile-lru' };
+  return {
+    ...provider,
+    lockOptions: { ...provider.lockOptions, ...stated },
+    clusterOptions: { redis: { cluster: [{ host, port }] }, ...stated },
+  };
 }
 
 /**

@@ -36,7 +36,7 @@ async function synced(replica, primary) {
 }
 
 async function follow(replica, primary) {
-  await replica.client.replicaof(host, primary.peerPort);
+  await replica.client.replicaof(host, primary.peerPort ?? primary.port);
   await synced(replica, primary);
 }
 

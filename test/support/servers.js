@@ -27,7 +27,7 @@ function toModuleOptions(lockOptions) {
  * address, and the `lockOptions` that use them.
  * The faults of a proxy apply to all of them; `to(server)` gives one.
  */
-async function startRoute({ servers, sentinels = [], endpoint, lockOptions: { redis, quorum } }) {
+async function startRoute({ servers, sentinels = [], endpoint, lockOptions: { redis, quorum, ...rest } }) {
   const targets = endpoint ? [endpoint] : [...servers, ...sentinels];
   const proxies = await Promise.all(targets.map((target) => startProxy(target)));
   const to = (server) => proxies[targets.indexOf(server)];
@@ -43,7 +43,7 @@ async function startRoute({ servers, sentinels = [], endpoint, lockOptions: { re
     return { redis: proxies[0].url };
   }
 
-  const route = { proxies, to, lockOptions: lockOptions(), stop: () => stopAll(proxies) };
+  const route = { proxies, to, lockOptions: { ...rest, ...lockOptions() }, stop: () => stopAll(proxies) };
   for (const fault of ['cut', 'refuse', 'hold', 'blackhole', 'delay', 'limit', 'drop', 'tap', 'heal']) {
     route[fault] = (...args) => proxies.forEach((proxy) => proxy[fault](...args));
   }

@@ -4,9 +4,10 @@ import { Log } from '../core/log.js';
 import { type MetaSource, noteWriter } from '../core/note.js';
 import { DEFAULT_NAMES, DEFAULTS, type LockDefaults, resolveSettings } from '../core/options.js';
 import type { LockStore } from '../core/recipe-store.js';
-import { type Duration, flag, refuse, wellFormed } from '../core/values.js';
+import { choice, type Duration, flag, refuse, wellFormed } from '../core/values.js';
 import { Quorum } from '../stores/quorum/quorum.js';
 import type { Credentials } from '../stores/redis/connection/connection.js';
+import { EVICTION_POLICIES, type EvictionPolicy } from '../stores/redis/connection/eviction.js';
 import { RedisStore } from '../stores/redis/redis-store.js';
 import { type RedisTarget, resolveTarget } from '../stores/redis/connection/target.js';
 import { openTelemetry } from './optional.cjs';
@@ -27,6 +28,8 @@ export interface LockModuleOptions extends LockDefaults {
   prefix?: string;
   /** Accept a Redis whose eviction policy may evict a held lock. Default `false`. */
   allowEviction?: boolean;
+  /** The `maxmemory-policy` of Redis. Needed only where the server does not tell its own. */
+  evictionPolicy?: EvictionPolicy;
   /** How long shutdown waits for locked work. Default 10 s. */
   shutdownTimeout?: Duration;
 }
@@ -39,6 +42,7 @@ const NAMES = [
   'meta',
   'prefix',
   'allowEviction',
+  'evictionPolicy',
   'shutdownTimeout',
   ...DEFAULT_NAMES,
 ];
@@ -71,7 +75,7 @@ function metaSources({ meta }: LockModuleOptions): MetaSource[] {
 }
 
 function createStore(options: LockModuleOptions, observer: boolean): LockStore {
-  const { redis, quorum, store, credentials, prefix = 'lock:', allowEviction } = options;
+  const { redis, quorum, store, credentials, prefix = 'lock:', allowEviction, evictionPolicy } = options;
   const given = [redis, quorum, store].filter((each) => each != null && each !== '').length;
   if (given !== 1) {
     const hint =
@@ -85,6 +89,7 @@ function createStore(options: LockModuleOptions, observer: boolean): LockStore {
   const settings = {
     prefix: wellFormed('prefix', prefix),
     allowEviction: flag('allowEviction', allowEviction ?? false),
+    evictionPolicy: evictionPolicy ? choice('evictionPolicy', evictionPolicy, EVICTION_POLICIES) : undefined,
     role: observer ? 'observer' : redis ? 'alone' : 'member',
     name: 'Redis',
   } as const;

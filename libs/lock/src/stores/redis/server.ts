@@ -22,6 +22,7 @@ import type { RecoverySnapshot } from './recovery/snapshot.js';
 import { JOBS } from './scripts/jobs.js';
 import { LOCKS } from './scripts/locks.js';
 import { BatchState, Mode, type Script } from './scripts/script.js';
+import { AddressCheck } from './topology/address-check.js';
 import type { Placement } from './topology/placement.js';
 import { Trust } from './topology/trust.js';
 
@@ -37,6 +38,7 @@ export class Server implements BatchServer {
   readonly connection: Connection;
   readonly seals: Seals;
   private readonly trust: Trust;
+  private readonly addressCheck: AddressCheck | undefined;
   private readonly membership: Membership;
   private readonly batcher: Batcher;
   private readonly replicaCheck: ReplicaCheck;
@@ -53,8 +55,18 @@ export class Server implements BatchServer {
     this.address = endpoint.path ?? `${endpoint.host}:${endpoint.port}`;
     this.trust = new Trust(placement.witnesses?.ask);
     this.replicaCheck = new ReplicaCheck(endpoint);
+    if (!placement.witnesses) {
+      this.addressCheck = new AddressCheck(endpoint, {
+        needsConfirming: (needed) => this.trust.require(needed),
+        confirmed: (askedAt) => this.vouch(askedAt),
+        moved: () => this.startOver(new Error(`${this.address} now leads to another server`)),
+      });
+    }
     this.batcher = new Batcher(context, this);
     this.membership = new Membership(context, endpoint, placement, this.trust, {
+      answered: (info, askedAt) => {
+        this.addressCheck?.observe(info, askedAt);
+      },
       ready: () => this.batcher.flush(),
       hold: (until) => this.hold(until),
     });
@@ -149,6 +161,7 @@ export class Server implements BatchServer {
   async close(leave: boolean): Promise<void> {
     await this.membership.close(leave);
     this.replicaCheck.close();
+    this.addressCheck?.close();
     this.trust.close();
     this.batcher.close();
   }
@@ -157,7 +170,7 @@ export class Server implements BatchServer {
     const { known, state } = this.recovery;
     if (!known) return 'none';
     // Others must know of this instance, and of its longest lease, before it relies on their waiting for it.
-    const unannounced = state && state.announced < this.context.instance.longestLease();
+    const unannounced = state && state.announced < this.context.leaseToAnnounce();
     const mayBePruned = state && now() - this.membership.heartbeatSentAt > HEARTBEAT_GOOD_FOR;
     if (unannounced || mayBePruned) {
       this.membership.heartbeatNow();

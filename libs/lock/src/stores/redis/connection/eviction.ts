@@ -1,10 +1,21 @@
-import type { Context } from '../batching/operation.js';
-import type { Info } from './probe.js';
+import type { RedisSettings } from '../batching/operation.js';
 import { SetupError } from '../setup-error.js';
+import type { Info } from './probe.js';
 
-const UNCHECKED =
-  'The Redis user may not run INFO, or it names no maxmemory-policy. ' +
-  'Locks work, but are safe only under noeviction or a volatile-* policy';
+/** The values of `maxmemory-policy`. */
+export const EVICTION_POLICIES = [
+  'noeviction',
+  'volatile-lru',
+  'volatile-lfu',
+  'volatile-random',
+  'volatile-ttl',
+  'allkeys-lru',
+  'allkeys-lfu',
+  'allkeys-random',
+] as const;
+
+/** A server's `maxmemory-policy`. */
+export type EvictionPolicy = (typeof EVICTION_POLICIES)[number];
 
 /** What a server's eviction policy means for our keys. */
 export interface EvictionVerdict {
@@ -14,21 +25,16 @@ export interface EvictionVerdict {
   readonly expires: boolean;
 }
 
-export class Eviction {
-  private judged = false;
-
-  constructor(private readonly context: Context) {}
-
-  judge(info: Info = {}): EvictionVerdict {
-    const { instance, settings } = this.context;
-    const policy = info.maxmemory_policy;
-    if (!policy && !this.judged) instance.log.write('warn', 'info', UNCHECKED);
-    this.judged = true;
-    return {
-      unsafe: settings.allowEviction ? undefined : evictionRisk(info),
-      expires: policy === 'noeviction' || policy?.startsWith('allkeys') === true,
-    };
-  }
+export function judgeEviction(
+  info: Info | undefined,
+  { allowEviction, evictionPolicy }: RedisSettings,
+): EvictionVerdict {
+  const told = info?.maxmemory_policy;
+  // A stated policy may be out of date, so only one that the server tells allows expiries.
+  const expires = told === 'noeviction' || told?.startsWith('allkeys') === true;
+  if (allowEviction) return { expires };
+  const policy = told ?? evictionPolicy;
+  return { expires, unsafe: policy ? evictionRisk({ ...info, maxmemory_policy: policy }) : unknownPolicy() };
 }
 
 /** Why this server might drop a held lock to make room, if it might. */
@@ -38,5 +44,13 @@ export function evictionRisk({ maxmemory_policy: policy, maxmemory }: Info): Set
   return new SetupError(
     `the maxmemory-policy of Redis is ${policy}, so it may evict a held lock. ` +
       'Set it to noeviction or a volatile-* policy, or accept that risk with `allowEviction: true`',
+  );
+}
+
+function unknownPolicy(): SetupError {
+  return new SetupError(
+    'Redis does not tell its maxmemory-policy, and an allkeys-* policy may evict a held lock. Let the Redis user ' +
+      'run INFO, or look the policy up and give it as `evictionPolicy`, or accept that risk ' +
+      'with `allowEviction: true`',
   );
 }

@@ -42,6 +42,10 @@ export class Subscriber {
     return orAfter(pong, SECOND_CONNECTION_AFTER, false);
   }
 
+  reconnect(): void {
+    this.connection.drop(new Error('the server has changed'));
+  }
+
   close(): void {
     this.connection.close();
   }

@@ -4,6 +4,7 @@ import type { Context } from '../batching/operation.js';
 import type { Connection } from '../connection/connection.js';
 import { type Info, readInfo } from '../connection/probe.js';
 import type { Records } from '../names.js';
+import { hasBeenReplicated } from '../topology/address-check.js';
 import type { Placement } from '../topology/placement.js';
 import { type Heartbeat, type HeartbeatReply, sendHeartbeat, type ServerIdentity } from './heartbeat.js';
 import { newName, type Recognizer } from './recognizer.js';
@@ -30,6 +31,11 @@ export interface ServerState extends HeartbeatReply, Records {
   readonly changed: boolean;
   /** The same process answered the heartbeat before, in the same role. */
   readonly sameServer: boolean;
+  /**
+   * This epoch began because the record vanished from a server that kept running. That may have been a flush, but also
+   * keys being deleted one by one, with a lock granted twice in between.
+   */
+  readonly keysDeleted: boolean;
 }
 
 /** The record as it was read, and whether it belongs to the server as it is now. */
@@ -112,22 +118,26 @@ export class HeartbeatSender {
     const { stored, sameServer } = found;
     // An instance that was not here when slots arrived cannot know whether their locks came with them.
     const slotsUnchecked = !roster.returning && stored?.slots !== (request.slots ?? '');
-    const forced = request.mustBegin || slotsUnchecked;
+    // The address has moved away and back. Nothing on this server knows of the locks that were granted meanwhile.
+    const cameBack = stored !== undefined && roster.hasLeft(stored.id);
+    const forced = request.mustBegin || slotsUnchecked || cameBack;
     const beginning = forced || !found.recordIsCurrent ? await this.beginning(request, found) : undefined;
     await recognizer.nameScripts((beginning ?? stored!).canary);
     const heartbeat = { ...this.routine(request, stored?.id ?? ''), ...beginning };
     if (!beginning && stored?.id === last?.epoch.id) return heartbeat;
 
     // This epoch is new to the instance. After a flush there is no former primary, and subscriptions are intact.
-    const noFailover = sameServer && !last!.epoch.quiet && recognizer.sign !== 'replica';
+    const noFailover = sameServer && !cameBack && !last!.epoch.quiet && recognizer.sign !== 'replica';
     const heardAll = noFailover && !forced && (await this.heardAllSince(last!.sentAt));
     const memory = roster.returning ? roster.recall(heardAll, beginning ? undefined : stored?.recalled) : {};
+    const mayHaveFormerPrimary = !noFailover && (witnesses !== undefined || hasBeenReplicated(found.info));
     return {
       ...heartbeat,
       ...memory,
+      rememberedAt: found.recordIsCurrent ? undefined : roster.readAt,
       fleetLongest: Math.max(heartbeat.fleetLongest, roster.longest),
       version: 0,
-      overlap: witnesses && !noFailover ? OVERLAP : 0,
+      overlap: mayHaveFormerPrimary ? OVERLAP : 0,
     };
   }
 
@@ -145,12 +155,11 @@ export class HeartbeatSender {
   /** The heartbeat of an instance that stays in the epoch `expected`. */
   private routine({ restored, scans, scannedTo, slots }: HeartbeatRequest, expected: string): Heartbeat {
     const { instance, names } = this.context;
-    const longest = instance.longestLease();
     return {
       instance: instance.id,
       owner: instance.owner,
-      longest,
-      fleetLongest: longest,
+      longest: this.context.leaseToAnnounce(),
+      fleetLongest: instance.longestLease(),
       channel: this.channel,
       leaseChannel: names.leaseChannel,
       expected,
@@ -164,7 +173,7 @@ export class HeartbeatSender {
   }
 
   private accept(
-    { record, leaseRecord }: HeartbeatRequest,
+    { record, leaseRecord, last }: HeartbeatRequest,
     heartbeat: Heartbeat,
     reply: HeartbeatReply,
     { info, sameServer }: Pick<Findings, 'info' | 'sameServer'>,
@@ -173,7 +182,18 @@ export class HeartbeatSender {
     this.placement.roster.update(reply, sentAt);
     // An instance sends its memory exactly when it comes from another epoch.
     const changed = heartbeat.coverage !== undefined;
-    return { ...reply, record, leaseRecord, info, sameServer, sentAt, announced: heartbeat.longest, changed };
+    const keysDeleted = changed ? sameServer && !reply.epoch.inherited : last?.keysDeleted === true;
+    return {
+      ...reply,
+      record,
+      leaseRecord,
+      info,
+      sameServer,
+      sentAt,
+      announced: heartbeat.longest,
+      changed,
+      keysDeleted,
+    };
   }
 
   private send(records: Records, heartbeat: Partial<Heartbeat>): Promise<HeartbeatReply | undefined> {

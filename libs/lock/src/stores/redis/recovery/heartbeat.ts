@@ -71,6 +71,8 @@ export interface Heartbeat extends Partial<Memory>, Partial<ServerIdentity> {
   expected: string;
   /** Ends that epoch, and begins one with this id on the server that `run`, `replid` and `canary` identify. */
   begin?: string;
+  /** With `begin` on a record from another process: the server's time at which the sender last read a whole roster. */
+  rememberedAt?: number;
   /** How long after the epoch's start a former primary may still be granting. */
   overlap: number;
   /** The id of the epoch in which the sender has put its leases back. */

@@ -9,8 +9,8 @@ import {
 import type { Context } from '../batching/operation.js';
 import { LeftoverScan } from '../cleanup/leftover-scan.js';
 import { Connection, type Endpoint } from '../connection/connection.js';
-import { Eviction } from '../connection/eviction.js';
-import { partOfCluster, probe, readInfo, sampleKeys } from '../connection/probe.js';
+import { judgeEviction } from '../connection/eviction.js';
+import { type Info, partOfCluster, probe, readInfo, sampleKeys } from '../connection/probe.js';
 import { Subscriber } from '../connection/subscriber.js';
 import type { Records } from '../names.js';
 import type { Script } from '../scripts/script.js';
@@ -25,6 +25,8 @@ import { ServerClock } from './server-clock.js';
 import type { RecoverySnapshot } from './snapshot.js';
 
 export interface MembershipEvents {
+  /** A heartbeat that was sent at that local time has been answered. */
+  answered(info: Info | undefined, askedAt: number): void;
   /** Something has changed that may let operations be sent. */
   ready(): void;
   /** Nothing new is asked of the server until `until` settles. */
@@ -44,7 +46,6 @@ export class Membership {
   private readonly subscriber: Subscriber | undefined;
   private readonly sender: HeartbeatSender;
   private readonly proof: LeaseProof;
-  private readonly eviction: Eviction;
   private readonly scan: LeftoverScan;
   private readonly pause = new Sleeper();
   private recognizer: Recognizer | undefined;
@@ -93,7 +94,6 @@ export class Membership {
       this.heardAllSince(time),
     );
     this.proof = new LeaseProof(connection, trust, (provenLease) => this.update({ provenLease }));
-    this.eviction = new Eviction(context);
     this.scan = new LeftoverScan(context, connection);
     if (!observes) this.subscriber = this.subscribe(endpoint, rosterChannel);
     void this.keepBeating();
@@ -151,6 +151,9 @@ export class Membership {
 
   /** Connects again, and finds out anew what the server can do. */
   startOver(cause: Error): void {
+    // A server keeps its scripts when it is demoted and promoted again, so this may be the only sign of that.
+    if (this.current.abilities?.sign === 'script-cache' && cause.message.includes('READONLY'))
+      this.placement.roster.leaveEpoch();
     this.update({ abilities: undefined });
     this.connection.drop(cause);
   }
@@ -240,7 +243,7 @@ export class Membership {
       return this.heartbeatNow();
     }
     const hadExpiries = this.current.eviction.expires;
-    this.update({ known: doubts === this.doubts, eviction: this.eviction.judge(this.current.info) });
+    this.update({ known: doubts === this.doubts, eviction: judgeEviction(this.current.info, settings) });
     // Keys with an expiry can now be evicted. Writing a lease again takes its key's expiry off.
     if (hadExpiries && !this.current.eviction.expires) void restoreLeases(context, () => !this.closed);
     connection.proved();
@@ -270,6 +273,7 @@ export class Membership {
   private async beat(records: Records, recognizer: Recognizer): Promise<void> {
     const { placement, mustBegin, restored } = this;
     const { state: last, known, eviction } = this.current;
+    const askedAt = now();
     const answer = this.sender.beat({
       ...records,
       ...this.scan.report(last !== undefined && !eviction.expires),
@@ -285,22 +289,19 @@ export class Membership {
     const state = await answer;
     if (mustBegin) this.mustBegin = false;
     this.clock.set(state.sentAt, state.now);
-    // After this time the quiet period may have ended without this instance, so a lease must not be put back.
-    const restoreUntil = state.awaited ? state.epoch.overlapUntil + state.announced : 0;
-    this.update({
-      state,
-      info: state.info,
-      restoreUntil: this.restored === state.epoch.id ? 0 : restoreUntil,
-    });
+    this.update({ state, info: state.info, restoreUntil: restoreUntil(state, this.restored) });
 
     if (state.changed) this.enterEpoch(state);
+    // A proxy may have left the subscription on the former server.
+    if (last && !state.sameServer) this.subscriber?.reconnect();
     if (last?.epoch.quiet && (!state.epoch.quiet || state.changed)) reportQuietPeriod(last, state.now);
     const proving = this.proof.update(state, placement.witnesses?.replicas());
     // A proof usually takes a moment, and holding every claim for that moment keeps them in their order.
     if (proving) this.events.hold(orAfter(proving, HEARTBEAT_WHILE_QUIET, undefined));
-    if (state.awaited && this.restoring !== state.epoch.id) void this.restore(state.epoch.id);
+    if (state.awaited && this.restoring !== state.epoch.id) void this.restore(state);
     if (state.scanFrom) void this.scan.takeTurn(state.scanFrom);
     if (state.publishRefused && !this.current.publishRefused) this.warnOfRefusedPublish();
+    if (!this.closed) this.events.answered(state.info, askedAt);
   }
 
   /** The server has lost data, or another server has taken its place. */
@@ -309,16 +310,16 @@ export class Membership {
     this.recovering = true;
     this.openSince = Infinity;
     this.restoring = '';
-    context.instance.dataLost(state.epoch.quiet);
+    context.instance.dataLost(state.epoch.quiet && !state.keysDeleted);
     // Job turns go back even if the quiet period is over. The limit keeps a dead shard from holding this one up.
     this.turnsRestored = orAfter(context.restoreTurns(state.sameServer), QUIET_MIN, undefined);
   }
 
   /** Puts this instance's leases back, and then has a heartbeat say so, which the quiet period waits for. */
-  private async restore(epochId: string): Promise<void> {
+  private async restore({ epoch: { id: epochId }, keysDeleted }: ServerState): Promise<void> {
     const wanted = (): boolean => this.restoring === epochId && !this.closed;
     this.restoring = epochId;
-    await Promise.all([restoreLeases(this.context, wanted), this.turnsRestored]);
+    await Promise.all([restoreLeases(this.context, wanted, keysDeleted), this.turnsRestored]);
     if (!wanted()) return;
     this.restored = epochId;
     this.update({ restoreUntil: 0 });
@@ -349,6 +350,11 @@ export class Membership {
     const checkedFirst = sign === 'info-in-script' || sign === 'script-cache';
     return checkedFirst && after >= this.openSince && this.trust.covers(after);
   }
+}
+
+/** After this time the quiet period may have ended without this instance, so a lease must no longer be put back. */
+function restoreUntil({ awaited, keysDeleted, epoch, announced }: ServerState, restored: string): number {
+  return awaited && !keysDeleted && restored !== epoch.id ? epoch.overlapUntil + announced : 0;
 }
 
 function reportQuietPeriod({ epoch, quietUntil }: ServerState, endedBy: number): void {

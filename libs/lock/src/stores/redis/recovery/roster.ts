@@ -3,6 +3,9 @@ import { now } from '../../../core/clock.js';
 import { OUT_OF_TOUCH } from '../../../core/time-limits.js';
 import type { Announcement, HeartbeatReply, Members, Memory } from './heartbeat.js';
 
+/** How many of the epochs that it has left an instance remembers. */
+const LEFT_MAX = 100;
+
 /** This instance's copy of a server's roster. It outlasts the server, so that a successor can be told whom to wait for. */
 export class Roster {
   private everRead = false;
@@ -12,6 +15,9 @@ export class Roster {
   /** The epoch and the version of which `members` is a copy. */
   private copied = { epoch: '', version: 0 };
   private fleetLongest = 0;
+  private wholeAt: number | undefined;
+  /** The ids of the epochs that this instance has left, oldest first. */
+  private left: string[] = [];
   /** What has been announced since the roster was last read, and when. */
   private readonly announced = new Map<string, { longest: number; at: number }>();
 
@@ -19,6 +25,7 @@ export class Roster {
   static union(rosters: Roster[]): Roster {
     const all = new Roster();
     all.unsure = rosters.length > 0 && rosters.every(({ unsure }) => unsure);
+    all.left = [...new Set(rosters.flatMap(({ left }) => left))].slice(-LEFT_MAX);
     for (const roster of rosters) {
       all.everRead ||= roster.everRead;
       all.fleetLongest = Math.max(all.fleetLongest, roster.fleetLongest);
@@ -39,12 +46,27 @@ export class Roster {
     return this.fleetLongest;
   }
 
+  /** The server's time of the last reading outside a quiet period. During one, the roster is still being pieced together. */
+  get readAt(): number | undefined {
+    return this.wholeAt;
+  }
+
   get size(): number {
     return Object.keys(this.members).length;
   }
 
   versionIn(epoch: string): number {
     return epoch === this.copied.epoch ? this.copied.version : 0;
+  }
+
+  hasLeft(epoch: string): boolean {
+    return this.left.includes(epoch);
+  }
+
+  /** Locks may be granted elsewhere from now on, so the present epoch must never be believed again. */
+  leaveEpoch(): void {
+    const { epoch } = this.copied;
+    if (epoch && !this.hasLeft(epoch)) this.left = [...this.left, epoch].slice(-LEFT_MAX);
   }
 
   mayHaveMissedJoins(): void {
@@ -64,7 +86,9 @@ export class Roster {
   }
 
   /** Takes the reply to a heartbeat that was sent at the local time `sentAt`. */
-  update({ members, longest, epoch }: HeartbeatReply, sentAt: number): void {
+  update({ members, longest, epoch, now: serverTime }: HeartbeatReply, sentAt: number): void {
+    if (epoch.id !== this.copied.epoch) this.leaveEpoch();
+    if (!epoch.quiet) this.wholeAt = serverTime;
     this.members = members ?? this.members;
     if (members) this.copied = { epoch: epoch.id, version: epoch.version };
     this.fleetLongest = longest;

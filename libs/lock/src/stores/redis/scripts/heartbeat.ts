@@ -1,4 +1,4 @@
-import { HEARTBEAT_GOOD_FOR, OUT_OF_TOUCH, QUIET_MIN } from '../../../core/time-limits.js';
+import { HEARTBEAT_GOOD_FOR, NO_LEASE, OUT_OF_TOUCH, QUIET_MIN } from '../../../core/time-limits.js';
 import { script } from './script.js';
 
 /** How often a member's entry is rewritten, and dead members are looked for. */
@@ -10,7 +10,7 @@ export const HEARTBEAT = script(`
 -- ARGV   the names and values of a Heartbeat (see recovery/heartbeat.ts), with 'm:<id>' for each remembered member
 -- Gives the names and values of a HeartbeatReply, or nothing if the record's epoch is not the expected one.
 -- docs/data-in-redis.md explains each stored field.
-local QUIET_MIN, LEASE_MAX, REFRESH = ${QUIET_MIN}, ${OUT_OF_TOUCH}, ${REFRESH}
+local QUIET_MIN, NO_LEASE, LEASE_MAX, REFRESH = ${QUIET_MIN}, ${NO_LEASE}, ${OUT_OF_TOUCH}, ${REFRESH}
 -- A member's last lease can begin this long after the time in its entry, so pruning waits for this and the lease.
 local PRUNE_MARGIN = REFRESH + ${HEARTBEAT_GOOD_FOR}
 local SCAN_TURN, SCAN_REST = 5000, 60000
@@ -109,6 +109,10 @@ end
 -- Begins a quiet epoch, which waits for every member of the roster that survived.
 local function begin()
   local inherited = epoch.id ~= ''
+  -- A snapshot may list instances that have left since. Where the sender read the roster later than an entry was
+  -- written, its memory stands in for that entry.
+  local rememberedAt = tonumber(heartbeat.rememberedAt) or 0
+  local outdatedBefore = epoch.since <= rememberedAt and rememberedAt or 0
   awaited = {}
   epoch = {
     id = heartbeat.begin, since = now, inherited = inherited,
@@ -121,8 +125,11 @@ local function begin()
   call('HDEL', record, 'overtaken', 'legacyUntil')
   for id, entry in pairs(allMembers()) do
     epoch.witnessed = epoch.witnessed or now - entry.seenAt < LEASE_MAX
-    -- With a seenAt of 0, a member that does not come back is pruned as soon as the quiet period ends.
-    setMember(id, nil, { longest = entry.longest, seenAt = 0, awaited = true, owner = entry.owner })
+    if entry.seenAt < outdatedBefore and not heartbeat['m:' .. id] then call('HDEL', record, 'm:' .. id)
+    else
+      -- With a seenAt of 0, a member that does not come back is pruned as soon as the quiet period ends.
+      setMember(id, nil, { longest = entry.longest, seenAt = 0, awaited = true, owner = entry.owner })
+    end
   end
 end
 
@@ -213,7 +220,9 @@ end
 local function quietUntil()
   -- If every source of the roster may have missed a joiner, wait as if that joiner held the longest lease in use.
   local last = epoch.unsure and not epoch.witnessed and epoch.overlapUntil + reply.longest or 0
-  for lease in pairs(awaited) do last = math.max(last, epoch.overlapUntil + lease) end
+  for lease in pairs(awaited) do
+    if lease > NO_LEASE then last = math.max(last, epoch.overlapUntil + lease) end
+  end
   return math.max(last, epoch.floorUntil)
 end
 

@@ -11,7 +11,7 @@ export class Trust {
   private heardAt = -Infinity;
   private next: { promise: Promise<void>; resolve(): void } | undefined;
 
-  /** A server with no witnesses to ask is always believed. */
+  /** A server with no witnesses to ask is believed until `require` says otherwise. */
   constructor(private readonly askWitnesses: (() => void) | undefined) {
     this.until = askWitnesses ? -Infinity : Infinity;
   }
@@ -37,6 +37,12 @@ export class Trust {
     this.next?.resolve();
     this.next = undefined;
     return true;
+  }
+
+  /** Sets whether a server that has no witnesses needs `vouch` all the same. See `AddressCheck`. */
+  require(needed: boolean): void {
+    if (!needed) this.until = Infinity;
+    else if (this.until === Infinity) this.until = this.heardAt = now();
   }
 
   refresh(): void {

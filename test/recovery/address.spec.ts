@@ -1,0 +1,217 @@
+// One address, behind which the server changes.
+import { Redis } from 'ioredis';
+import { ALONE, attempt, contend, follow, hold, PATIENT, scenario, until, World } from '../faults/harness';
+import { startHaproxy } from '../support/haproxy';
+import { host } from '../support/ports';
+import { startProxy } from '../support/proxy';
+import { follow as replicate, startRoute } from '../support/servers';
+import { newsSpread } from './losses';
+
+/** Short enough to end on the new primary long before the Sentinels demote the old one. */
+const ttl = 3000;
+
+/** Takes and releases a key until the lock is on `server`. */
+function lockingOn(world: World, locks, server) {
+  const key = `${world.key}:probe`;
+  const isThere = async () => (await server.client.exists(`lock:${key}`)) === 1;
+  return until(() => locks.withLock(key, isThere, { wait: PATIENT }), 'a lock on that server', PATIENT);
+}
+
+/** Resolves once a new connection to the address has led to `server`. */
+async function leadsTo(target, server) {
+  const connections = async () => /name=sign/.test(await server.client.client('LIST'));
+  await until(async () => {
+    const client = new Redis(target.lockOptions.redis, { connectionName: 'sign', retryStrategy: null });
+    client.on('error', () => {});
+    return client
+      .ping()
+      .then(connections)
+      .finally(() => client.disconnect());
+  }, 'the address to lead to the new primary');
+}
+
+for (const asks of ['sentinels', 'servers']) {
+  scenario(
+    `a holder behind an HAProxy that asks the ${asks} keeps others out through a planned failover`,
+    ['single'],
+    async (world) => {
+      const proxy = world.own(await startHaproxy({ asks, downAfter: 60_000 }));
+      const holder = await hold(await world.service(proxy, { ttl: 2 * ttl }), world.key);
+      await newsSpread();
+
+      const promoted = await proxy.failover();
+      await leadsTo(proxy, promoted);
+      const newcomer = await world.service(proxy, { ttl });
+      const next = follow(newcomer, holder);
+      await lockingOn(world, newcomer, promoted);
+
+      expect(await attempt(newcomer, world.key, { wait: 1000 })).not.toBe('ran');
+      await holder.finish();
+      expect(await next).toBe(ALONE);
+    },
+  );
+}
+
+scenario('behind HAProxy, a planned failover costs no lock and no turn', ['single'], async (world) => {
+  const proxy = world.own(await startHaproxy({ downAfter: 60_000 }));
+  const [a, b] = await Promise.all([1, 2].map(() => world.service(proxy, { ttl: 10_000 })));
+  const holder = await hold(a, `${world.key}:held`);
+  const contention = contend(world, [a, b]);
+  await contention.progress();
+  const old = await proxy.currentPrimary();
+
+  const promoted = await proxy.failover();
+  for (const locks of [a, b]) await lockingOn(world, locks, promoted);
+  await contention.progress();
+
+  // The instances moved by themselves, and not because the Sentinels closed their connections.
+  expect((await old.info()).role).toBe('master');
+  expect(await contention.stop()).toEqual({ overlaps: 0, staleTokens: 0, errors: [] });
+  expect(await holder.finish()).toBe('done');
+  await until(async () => (await old.client.pubsub('CHANNELS', 'lock:*')).length === 0, 'no subscriber');
+  expect((await old.info()).role).toBe('master');
+});
+
+/** A primary with a replica, behind an address that can move for new connections only. */
+async function replicatedBehindAddress(world: World) {
+  const group = await world.start();
+  const address = world.own(await startProxy(group.primary));
+  return { ...group, address, target: { lockOptions: { redis: address.url } } };
+}
+
+scenario(
+  'a holder on a former primary that can make no new connection is told before the next enters',
+  ['replicated'],
+  async (world) => {
+    const { replica, address, target } = await replicatedBehindAddress(world);
+    const holder = await hold(await world.service(target, { ttl }), world.key);
+    await newsSpread();
+
+    address.target = world.own(await startProxy(replica)).port;
+    const known = new Set(address.links);
+    address.tap(({ link }) => !known.has(link));
+    await replica.client.replicaof('NO', 'ONE');
+
+    expect(await follow(await world.service(replica, { ttl }), holder)).toBe(ALONE);
+    expect(await holder.finish()).toBe('LOCK_LOST');
+  },
+);
+
+scenario(
+  'an instance that starts between the promotion and the move of the address follows it too',
+  ['replicated'],
+  async (world) => {
+    const { primary, replica, address, target } = await replicatedBehindAddress(world);
+    await replica.client.replicaof('NO', 'ONE');
+    await until(async () => (await primary.info()).connected_slaves === '0', 'the replica to leave');
+    const locks = await world.service(target);
+    await lockingOn(world, locks, primary);
+
+    address.target = replica.port;
+
+    await lockingOn(world, locks, replica);
+  },
+);
+
+scenario('a dead replica costs callers at one address nothing', ['replicated'], async (world) => {
+  const { replica, address, target } = await replicatedBehindAddress(world);
+  const [a, b] = await Promise.all([world.service(target), world.service(target)]);
+  const holder = await hold(a, `${world.key}:held`);
+  const contention = contend(world, [a, b]);
+  await newsSpread();
+  expect(address.accepted).toBe(4);
+
+  await replica.kill();
+  await until(() => address.accepted >= 10, 'both instances to check the address three times');
+
+  await contention.progress();
+  expect(await contention.stop()).toEqual({ overlaps: 0, staleTokens: 0, errors: [] });
+  expect(await holder.finish()).toBe('done');
+});
+
+scenario(
+  'an address that moves to another Redis and back lets no second holder in',
+  ['single'],
+  async (world) => {
+    const [first, second] = await Promise.all([world.start(), world.start()]);
+    const { a, b, routeA, routeB } = await world.pair(first, { ttl: 10_000 });
+    const moveTo = (server, route) => {
+      route.to(first).target = server.port;
+      route.heal();
+      route.cut();
+    };
+    for (const route of [routeA, routeB]) moveTo(second, route);
+    await Promise.all([world.granting(a), world.granting(b)]);
+    const holder = await hold(a, world.key);
+
+    // B is the first to be back.
+    routeA.refuse();
+    moveTo(first, routeB);
+    const next = follow(b, holder);
+    await until(() => b.inspect(world.key), 'B to reach the first server');
+    moveTo(first, routeA);
+    await world.granting(b);
+
+    expect(await holder.finish()).toBe('done');
+    expect(await next).toBe(ALONE);
+  },
+);
+
+scenario(
+  'a server that is demoted and promoted again is not believed, even without INFO',
+  ['replicated'],
+  async (world) => {
+    const config = { user: 'blind on >secret ~* &* +@all -info' };
+    const { primary, replica } = await world.start({ config });
+    const routes: any[] = await Promise.all([1, 2].map(async () => world.own(await startRoute(primary))));
+    const [a, b] = await Promise.all(
+      routes.map(({ proxies: [{ port }] }) =>
+        world.service(
+          { lockOptions: { redis: `redis://blind:secret@${host}:${port}` } },
+          { ttl: 20_000, evictionPolicy: 'noeviction' },
+        ),
+      ),
+    );
+    await Promise.all([world.granting(a), world.granting(b)]);
+    await newsSpread();
+    await replica.client.replicaof('NO', 'ONE');
+    const holder = await hold(a, world.key);
+
+    routes[0].refuse();
+    const refused = routes[1].when('replies', 'READONLY');
+    await replicate(primary, replica);
+    await refused;
+    await primary.client.replicaof('NO', 'ONE');
+    const next = follow(b, holder);
+    await until(() => b.inspect(world.key), 'B to reach the server');
+    routes[0].heal();
+    await world.granting(b);
+
+    expect(await holder.finish()).toBe('done');
+    expect(await next).toBe(ALONE);
+  },
+);
+
+// The steps of "Moving to a new Redis" in docs/deployment.md.
+scenario('moving to a new Redis as the docs say costs no lock and no result', ['single'], async (world) => {
+  const [old, fresh] = await Promise.all([world.start(), world.start()]);
+  const address = world.own(await startProxy(old));
+  const target = { lockOptions: { redis: address.url } };
+  const [a, b] = await Promise.all([1, 2].map(() => world.service(target, { ttl: 10_000 })));
+  const holder = await hold(a, `${world.key}:held`);
+  await a.idempotent(world.key, () => 'first');
+  const contention = contend(world, [a, b]);
+  await contention.progress();
+
+  await replicate(fresh, old);
+  await old.client.call('FAILOVER', 'TO', host, fresh.port);
+  await until(async () => (await fresh.info()).role === 'master', 'the new server to take over');
+  address.target = fresh.port;
+  for (const locks of [a, b]) await lockingOn(world, locks, fresh);
+  await old.kill();
+
+  await contention.progress();
+  expect(await contention.stop()).toEqual({ overlaps: 0, staleTokens: 0, errors: [] });
+  expect(await holder.finish()).toBe('done');
+  expect(await b.idempotent(world.key, () => 'second')).toBe('first');
+});
