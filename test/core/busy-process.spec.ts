@@ -2,7 +2,7 @@ import { DEFAULTS, now, PATIENT, scenario, TOPOLOGIES } from '../support/deploym
 
 /** Computes for longer than the default lease, in pieces of 2 s with one turn of the event loop after each. */
 function compute({ locks, load, emit }, key, pause) {
-  const { block } = load('../support/process-tools');
+  const { block } = load('./process-tools');
   const work = async () => {
     emit('entered');
     for (let piece = 0; piece < 8; piece++) {

@@ -5,7 +5,7 @@ const FEW = 8;
 
 /** Makes calls that do not wait, blocks the event loop in slices of 450 ms, and gives how each call stood after `slices`. */
 async function callWhileLagging({ locks, load }, key, recipes, slices) {
-  const { block } = load('../support/process-tools');
+  const { block } = load('./process-tools');
   const calls = {
     withLock: locks.withLock(key, () => {}, { wait: 0 }),
     tryAcquire: locks.tryAcquire(key),

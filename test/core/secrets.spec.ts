@@ -38,7 +38,7 @@ async function start(world: World) {
 
 /** Prints every kind of object that an application is given, each while it is in use. */
 async function printEverything({ load }, lockOptions) {
-  const { decorate } = load('../support/process-tools');
+  const { decorate } = load('./process-tools');
   const { Locked, LockHealthIndicator, LockModule, LockService } = load('nestjs-locked');
   const found: string[] = [];
   const print = (things) => void found.push(...globalThis.leaks(things));

@@ -18,7 +18,7 @@ function checkNestMetadata(adapter, load) {
     };
     onParameters.forEach((decorator, index) => decorator(prototype, 'method', index));
     Reflect.decorate(onMethod, prototype, 'method', Object.getOwnPropertyDescriptor(prototype, 'method'));
-    const parameters = adapter.routeArguments(prototype, 'method');
+    const parameters = adapter.routeArguments({ prototype, name: 'method', handler: prototype.method });
     return {
       handler: prototype.method,
       answersItself: adapter.answersItself(prototype, 'method'),

@@ -25,7 +25,7 @@ export { Locked, type LockedOptions } from './nest/decorators/locked.decorator.j
 export type { LockModuleOptions } from './nest/module-options.js';
 export { RateLimited, type RateLimitedOptions } from './nest/decorators/rate-limited.decorator.js';
 export { RunOnce } from './nest/decorators/run-once.decorator.js';
-export type { IdempotentOptions } from './recipes/idempotent/idempotent.js';
+export type { IdempotentOptions } from './recipes/idempotent/terms.js';
 export type { Leadership } from './recipes/leader.js';
 export type { RateLimitOptions } from './recipes/limits/rate-limit.js';
 export type { RunOnceOptions, RunOnceResult } from './recipes/jobs/run-once.js';

@@ -338,7 +338,7 @@ describe.each(platforms)('a locked route on %s', (platform) => {
     }
   });
 
-  it('binds LockInterceptor to locked methods only, and by hand it adds Retry-After to others', async () => {
+  it('takes LockInterceptor by hand, which adds Retry-After to its other routes', async () => {
     @Controller()
     @UseInterceptors(LockInterceptor)
     class Mixed {
@@ -356,8 +356,6 @@ describe.each(platforms)('a locked route on %s', (platform) => {
         return 'plain';
       }
     }
-    expect(Reflect.getMetadata('__interceptors__', Mixed.prototype.locked)).toEqual([LockInterceptor]);
-    expect(Reflect.getMetadata('__interceptors__', Mixed.prototype.plain)).toBeUndefined();
     const { app, http, locks } = await start({ controllers: [Mixed] });
     expect(app.get(LockInterceptor)).toBeInstanceOf(LockInterceptor);
     await http.get('/locked').expect(200, 'locked');

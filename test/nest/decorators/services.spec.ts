@@ -94,7 +94,7 @@ describe('a locked service method', () => {
     await eventually(() => expect(keys).toEqual(new Set(['above', 'below'])));
   });
 
-  it('releases after the commit when it is outside a transaction wrapper, and works inside one', async () => {
+  it('releases after the commit, on either side of a transaction wrapper', async () => {
     const heldAtCommit = {};
     const Transactional = (): MethodDecorator => (_, name, descriptor: PropertyDescriptor) => {
       const method = descriptor.value;
@@ -120,7 +120,7 @@ describe('a locked service method', () => {
     const { app, isFree } = await start(Accounts);
     expect(await app.get(Accounts).outside(1)).toBe(1);
     expect(await app.get(Accounts).inside(1)).toEqual({ id: 1, held: true });
-    expect(heldAtCommit).toEqual({ outside: true, inside: false });
+    expect(heldAtCommit).toEqual({ outside: true, inside: true });
   });
 
   it("keeps the method's name and metadata", () => {

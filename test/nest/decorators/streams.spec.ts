@@ -196,11 +196,11 @@ describe.each(platforms)('a route that streams on %s', (platform) => {
     await reaches('feed', 0);
   });
 
-  it('sends an error event on a busy @Sse route, whose headers Nest has sent by then', async () => {
+  it('answers a busy @Sse route with 409', async () => {
     const { controllers } = streams();
     const { http, locks } = await start({ controllers, lock: { ...redis.options, wait: '100ms' } });
     await locks.acquire('feed', { renew: false });
-    await http.get('/sse').expect(200, /event: error\n.*data: Failed to acquire lock/s);
+    await http.get('/sse').expect(409, /LOCK_BUSY/);
   });
 
   it('gives an Observable to a decorator that wraps it', async () => {

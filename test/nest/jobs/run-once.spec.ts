@@ -3,7 +3,7 @@ import { Injectable, Module } from '@nestjs/common';
 import { Cron, Interval, ScheduleModule, SchedulerRegistry } from '@nestjs/schedule';
 import { Locked, LockService, LockUnavailableError, RunOnce } from 'nestjs-locked';
 import { defer, lastValueFrom, Observable, throwError } from 'rxjs';
-import { around, oneAtATime } from '../decorators';
+import { around } from '../around';
 import { startProxy } from '../../support/proxy';
 import {
   afterTest,
@@ -78,66 +78,22 @@ describe('a tick and a call by hand', () => {
     expect(runs.slice(4)).toEqual(['scheduler']);
   });
 
-  it('are told apart behind a queue that starts each call in the context of the one before', async () => {
-    const runs = [];
+  it('fail aloud below a decorator that puts the call off, rather than run on every instance', async () => {
+    const [work, calls] = [jest.fn(), []];
     @Injectable()
     class Jobs {
       @Yearly()
-      @oneAtATime('heavy')
-      @RunOnce('invoices')
-      async invoices() {
-        runs.push('invoices');
-      }
-      @Yearly()
-      @oneAtATime('heavy')
-      @RunOnce('payouts')
-      async payouts(by = 'payouts') {
-        runs.push(by);
+      @around((proceed) => void setImmediate(() => calls.push(failureOf(proceed()))))
+      @RunOnce('report')
+      async report() {
+        work();
       }
     }
-    const fleet = await startFleet(Jobs);
-    const time = Date.parse('2031-01-01T12:00Z');
-    await Promise.all(fleet.flatMap(cronJobs).map((job) => fire(job, time)));
-    await Promise.all(fleet.map(({ app }) => app.get(Jobs).payouts('ann')));
-    expect(runs.sort()).toEqual(['ann', 'ann', 'ann', 'invoices', 'payouts']);
-  });
-
-  it('are told apart where one waits in such a queue behind the other, and the tick has run elsewhere', async () => {
-    const runs = [];
-    @Injectable()
-    class Jobs {
-      @Yearly()
-      @oneAtATime('payouts')
-      @RunOnce('payouts')
-      async payouts(by = 'scheduler') {
-        return runs.push(by) && by;
-      }
-    }
-    const [first, late] = await startFleet(Jobs, 2);
-    const byHand = (by: string) => late.app.get(Jobs).payouts(by);
-    const tick = () => fireEverywhere([late]);
-    await fireEverywhere([first]);
-    expect(await Promise.all([tick(), byHand('ann')])).toEqual([undefined, 'ann']);
-    expect(await Promise.all([byHand('bob'), byHand('cyd'), tick()])).toEqual(['bob', 'cyd', undefined]);
-    expect(runs).toEqual(['scheduler', 'ann', 'bob', 'cyd']);
-  });
-
-  it('are told apart in such a queue where each call by hand has a key of its own', async () => {
-    const runs = [];
-    @Injectable()
-    class Jobs {
-      @Yearly()
-      @oneAtATime('tenants')
-      @RunOnce((tenant: string = 'all') => `report:${tenant}`)
-      async report(tenant = 'all') {
-        runs.push(tenant);
-      }
-    }
-    const [first, late] = await startFleet(Jobs, 2);
-    const jobs = late.app.get(Jobs);
-    await fireEverywhere([first]);
-    await Promise.all([jobs.report('red'), jobs.report('blue'), fireEverywhere([late])]);
-    expect(runs).toEqual(['all', 'red', 'blue']);
+    await fireEverywhere(await startFleet(Jobs, 2));
+    await eventually(() => expect(calls).toHaveLength(2));
+    for (const { message } of await Promise.all(calls))
+      expect(message).toMatch(/Move that decorator below @RunOnce/);
+    expect(work).not.toHaveBeenCalled();
   });
 
   it('a call by hand gives its stream, also where it waits above @RunOnce', async () => {

@@ -6,7 +6,7 @@ import { PLATFORMS, scenario, until } from '../../support/deployment';
 
 /** An application whose locked work goes on until `finish()`. */
 async function boot({ load, emit }, { lockOptions, key, platform, host, port }) {
-  const { decorate } = load('../../support/process-tools');
+  const { decorate } = load('./process-tools');
   const { Controller, Post } = load('@nestjs/common');
   const { Locked, LockModule } = load('nestjs-locked');
   const finished = new Promise((resolve) => (globalThis.finish = resolve));

@@ -5,7 +5,7 @@ import { scenario } from '../../support/deployment';
 
 /** An application whose decorators come from one build and whose module from the other. Gives its URL. */
 async function boot({ load }, from, lockOptions) {
-  const { builds, decorate } = load('../../support/process-tools');
+  const { builds, decorate } = load('./process-tools');
   const { Controller, Get } = load('@nestjs/common');
   const all = await builds();
   const { Locked, LockBusyError, RateLimited, RunOnce } = all[from.decorators];
@@ -116,7 +116,7 @@ it.concurrent("an error is an instance of its own classes in either build, and o
     'LockDeadlockError',
   ];
   const classify = async ({ load }, kinds, maker, judge) => {
-    const builds = await load('../../support/process-tools').builds();
+    const builds = await load('./process-tools').builds();
     const classes = { ...builds[judge], Subclass: class extends builds[judge].LockBusyError {} };
     const errors = kinds.map((kind) => new builds[maker][kind]('key'));
     const lookalike = Object.assign(new Error(), { code: 'LOCK_BUSY' });

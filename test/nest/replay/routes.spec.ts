@@ -389,16 +389,27 @@ describe.each(platforms)('@Idempotent on %s', (platform) => {
     expect(runs).toBe(1);
   });
 
-  it('when no response has come 5 s after the work, the lock is freed and duplicates get 410', async () => {
+  it('when a handler has sent nothing 5 s after its work, the lock is freed and duplicates get 410', async () => {
     const [a, b] = await start();
-    const paths = ['/unanswered', '/own-unanswered'];
-    const firsts = paths.map((path) => send(a.post(path, path).expect(201)));
-    await eventually(() => expect(runs).toBe(2));
-    await Promise.all(paths.map((path) => b.post(path, path).expect(410, /RESULT_NOT_KEPT/)));
+    const first = send(a.post('/own-unanswered').expect(201));
+    await eventually(() => expect(runs).toBe(1));
+    await b.post('/own-unanswered').expect(410, /RESULT_NOT_KEPT/);
     await eventually(async () => expect(await Readable.from(a.locks.list()).toArray()).toEqual([]));
     timeUp.open();
-    await Promise.all(firsts);
-    expect(runs).toBe(2);
+    await first;
+    expect(runs).toBe(1);
+  });
+
+  it('a duplicate waits for an interceptor that is slow to answer, as one that commits may be', async () => {
+    const [a, b] = await start();
+    const first = send(a.post('/unanswered').expect(201));
+    await eventually(() => expect(runs).toBe(1));
+    const duplicate = send(b.post('/unanswered').expect(201).expect(REPLAYED, 'true'));
+    await eventually(async () =>
+      expect(await Readable.from(a.locks.list()).toArray()).toMatchObject([{ waiting: 1 }]),
+    );
+    timeUp.open();
+    expect((await duplicate).text).toBe((await first).text);
   });
 
   it.each(['/own', '/own-raw'])('%s, which sends after a timeout, runs once and to its end', async (path) => {

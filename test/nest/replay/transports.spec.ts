@@ -13,7 +13,7 @@ import { Exclude, Transform } from 'class-transformer';
 import { Idempotent, LockDeadlockError, LockEvent, ResultNotKeptError } from 'nestjs-locked';
 import { instrumentLocks } from 'nestjs-locked/otel';
 import { lastValueFrom, merge } from 'rxjs';
-import { around } from '../decorators';
+import { around } from '../around';
 import {
   afterTest,
   eventually,

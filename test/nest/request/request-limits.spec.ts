@@ -315,10 +315,11 @@ describe.each(['{ip}', 'calls'])('a limit of thousands by %s', (template) => {
   }
   /** As a lock does that waits through an outage. */
   function Pausing() {
-    return decorate('Pausing', {}, () => async () => {
+    const run = async () => {
       await meanwhile();
       throw new LockUnavailableError('order');
-    });
+    };
+    return decorate({ name: 'Pausing', prepare: () => ({ run }) });
   }
   async function crowded() {
     const { http, locks } = await startApp({ lock: redis.options, controllers: [Orders] });

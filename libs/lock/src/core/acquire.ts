@@ -8,7 +8,9 @@ import { channels } from './events.js';
 import { HeldLock } from './held-lock.js';
 import type { Note } from './note.js';
 import type { Settings } from './options.js';
-import { Entry, leaveAll } from './reentry.js';
+import { type Entry, inTime, type Joiner, leaveAll } from './reentry.js';
+import { awaitedBy, type Transaction } from './transaction.js';
+import type { SharedClaim } from './transaction-claims.js';
 import { Waiter } from './wait-queue.js';
 
 /** What one call asks for. */
@@ -27,6 +29,10 @@ export interface LockRequest {
   readonly tentative?: boolean;
   /** A stream that the work returns frees the lock as soon as it is unsubscribed. */
   readonly freesOnUnsubscribe?: boolean;
+  /** The work may write to a database, so `settings.untilCommit` applies. */
+  readonly writes?: boolean;
+  /** The decorator that makes the call. */
+  readonly policy?: object;
 }
 
 /** One call's way to all of its keys, or none: `takeKeys` and then `enter`, and `giveUp` if either throws. */
@@ -36,6 +42,9 @@ export class LockCall {
   private readonly note: Note;
   private readonly chain: HeldLock[];
   private readonly cancellation: Cancellation | undefined;
+  /** The transactions that the call is inside, and those of them that keep its lock. */
+  private readonly transactions: readonly Transaction[];
+  private readonly keptBy: readonly Transaction[];
   private entries: readonly Entry[] = [];
   private claims = 0;
   private queued = false;
@@ -49,6 +58,8 @@ export class LockCall {
     this.id = table.newId();
     this.note = table.noteFor(request.label);
     this.chain = HeldLock.chain(table);
+    this.transactions = table.transactions.open();
+    this.keptBy = request.writes && settings.untilCommit ? awaitedBy(request.policy, this.transactions) : [];
     this.cancellation = either(cancellation, settings.signal && fromSignal(settings.signal));
     this.deadline = new Deadline(table.scheduler, keys[0], settings.wait, this.cancellation);
   }
@@ -67,13 +78,15 @@ export class LockCall {
     for (const { lease } of entries) {
       if (!lease.checkNotLost(time)) throw new LockUnavailableError(lease.key, lease.loss);
     }
-    for (const { lease, outer } of entries) {
-      if (outer) continue;
+    for (const entry of entries) {
+      const { lease } = entry;
+      if (lease.begun) continue;
+      entry.first = true;
       lease.handedOn = lease.fixed && manual;
       lease.begin(time, settings.maxHold, !standing && !lease.fixed);
     }
     this.stopWaiting();
-    const lock = new HeldLock(this.table, keys, entries, label, time);
+    const lock = new HeldLock(this.table, keys, entries, label, time, this.keptBy);
     lock.publish('granted', { waited: time - this.deadline.start });
     return lock;
   }
@@ -99,20 +112,41 @@ export class LockCall {
   }
 
   private take(key: string, waitEnd: number): Promise<Entry> {
-    const { table, deadline, request } = this;
-    const onQueued = (): void => this.announceWait();
+    const { table, deadline, request, transactions } = this;
+    const joiner = { deadline, waitEnd, transactions, onQueued: (): void => this.announceWait() };
     this.cancellation?.throwIfCancelled();
     if (request.adopts) return adoptKey(table, this.waiter(key, `${request.adopts}/${this.id}`));
     const own = this.joinable(key);
-    if (own) return own.reenter(deadline, onQueued);
+    if (own) return own.reenter(joiner);
+    // A call from inside the work on this key follows `reentrant`, also in a transaction.
+    if (transactions.length === 0 || this.ownEntry(key)) return this.claim(key, joiner);
+    return this.takeInTransaction(key, joiner);
+  }
+
+  /** Joins the claim that one of its transactions has on `key`, or else makes that claim. */
+  private async takeInTransaction(key: string, joiner: Joiner): Promise<Entry> {
+    const { sharedClaims } = this.table;
+    const over = new Set<SharedClaim>();
+    for (;;) {
+      const claim = sharedClaims.find(this.transactions, key).find((each) => !over.has(each));
+      if (!claim) return sharedClaims.share(this.keptBy, key, this.claim(key, joiner));
+      if (!(await inTime(claim, joiner))) throw new LockBusyError(key, this.request.settings.ttl);
+      const entry = await claim;
+      if (entry?.inUse) return entry.reenter(joiner);
+      over.add(claim);
+    }
+  }
+
+  private claim(key: string, { waitEnd, onQueued }: Joiner): Promise<Entry> {
     const id = this.claims++ === 0 ? this.id : `${this.id}/${this.claims}`;
-    return claimKey(table, this.waiter(key, id), waitEnd, onQueued);
+    return claimKey(this.table, this.waiter(key, id), waitEnd, onQueued);
   }
 
   private waiter(key: string, id: string): Waiter {
     const { settings, standing } = this.request;
     const patient = standing && settings.wait === Infinity;
-    return new Waiter(key, id, this.note, settings, this.deadline, this.chain.length > 0, patient);
+    const nested = this.chain.length > 0 || this.transactions.some(({ keepsLocks }) => keepsLocks);
+    return new Waiter(key, id, this.note, settings, this.deadline, nested, patient);
   }
 
   /**
@@ -146,7 +180,7 @@ export class LockCall {
 
   /** Fixed leases that were granted at different times all start now. */
   private async restartLeases(): Promise<void> {
-    const leases = this.entries.filter(({ outer }) => !outer).map(({ lease }) => lease);
+    const leases = this.entries.map(({ lease }) => lease).filter(({ begun }) => !begun);
     const restarted = leases.map((lease) => lease.extend(lease.ttl).catch(() => lease.loss));
     const trouble = (await this.deadline.race(Promise.all(restarted))).find(Boolean);
     if (trouble) throw new LockUnavailableError(this.deadline.key, trouble);

@@ -9,6 +9,8 @@ import type { LockStore } from './recipe-store.js';
 import { Scheduler } from './scheduler.js';
 import type { Claim, Instance } from './store.js';
 import { GRACE, OUT_OF_TOUCH, RETRY_LATER } from './time-limits.js';
+import { Transactions } from './transaction.js';
+import { TransactionClaims } from './transaction-claims.js';
 import type { Waiter, WaitQueue } from './wait-queue.js';
 
 /** This instance's waiters and holders. It brings them the store's news, and takes them out of the store. */
@@ -20,6 +22,8 @@ export class ClaimTable implements Instance, LeaseTable {
   readonly holders = new ClaimIndex<Lease>();
   /** By key. */
   readonly queues = new Map<string, WaitQueue>();
+  readonly transactions = new Transactions();
+  readonly sharedClaims = new TransactionClaims();
   readonly store: ReturnType<LockStore['connect']>;
   /** How often the store has lost data. A grant that was asked for before a loss is not used after it. */
   losses = 0;

@@ -87,8 +87,14 @@ export function orAfter<T>(promise: Promise<T>, span: number, fallback: T): Prom
   return new Promise((resolve, reject) => {
     const alarm = new Alarm(() => resolve(fallback)).in(span);
     promise.then(
-      (value) => (alarm.clear(), resolve(value)),
-      (error: unknown) => (alarm.clear(), reject(error)),
+      (value) => {
+        alarm.clear();
+        resolve(value);
+      },
+      (error: unknown) => {
+        alarm.clear();
+        reject(error);
+      },
     );
   });
 }

@@ -106,6 +106,13 @@ export class ResultNotKeptError extends LockError {
   }
 }
 
+/** Whether it turns a call away for now, so that the same call may succeed after `retryAfter`. */
+export function isRefusal(error: unknown): error is LockBusyError | LockUnavailableError | RateLimitError {
+  return (
+    error instanceof LockBusyError || error instanceof LockUnavailableError || error instanceof RateLimitError
+  );
+}
+
 const kinds = {
   LockError,
   LockBusyError,

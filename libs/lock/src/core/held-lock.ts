@@ -9,6 +9,7 @@ import type { Lock } from './lock.js';
 import { describe } from './log.js';
 import { type Entry, leaveAll } from './reentry.js';
 import { publicId } from './store.js';
+import { allEnded, stillOpen, Transaction } from './transaction.js';
 import { type Duration, leaseLength } from './values.js';
 
 const context = new AsyncLocalStorage<HeldLock>();
@@ -21,9 +22,13 @@ export class HeldLock implements Lock, LossListener {
   readonly #entries: readonly Entry[];
   readonly #label: string;
   readonly #since: number;
+  readonly #keptBy: readonly Transaction[];
   /** The lock that its caller holds, which may be another application's. */
   #caller = HeldLock.#firstInUse(context.getStore());
+  /** Its call is done with it. A transaction may still keep it, until it has `#ended`. */
   #released = false;
+  #ended = false;
+  #outlasting = false;
   #loss: LockLostError | undefined;
   #controller: AbortController | undefined;
   #canceller: Canceller | undefined;
@@ -34,7 +39,9 @@ export class HeldLock implements Lock, LossListener {
     entries: readonly Entry[],
     label: string,
     since: number,
+    keptBy: readonly Transaction[],
   ) {
+    this.#keptBy = keptBy;
     this.#since = since;
     this.#table = table;
     this.#keys = keys;
@@ -70,7 +77,7 @@ export class HeldLock implements Lock, LossListener {
   }
 
   get id(): string {
-    return publicId((this.#entries.find(({ outer }) => !outer) ?? this.#entries[0]).lease.id);
+    return publicId((this.#entries.find(({ first }) => first) ?? this.#entries[0]).lease.id);
   }
 
   get token(): number {
@@ -124,16 +131,21 @@ export class HeldLock implements Lock, LossListener {
   }
 
   release(): Promise<boolean> {
-    if (this.#released) return Promise.resolve(false);
-    const time = now();
-    this.#checkLeases(time);
+    if (this.#released || this.#outlasting) return Promise.resolve(false);
+    const transactions = stillOpen(this.#keptBy);
+    if (transactions.length > 0 && !this.loss) this.#keepFor(transactions);
+    else this.#end(now());
     this.#released = true;
-    this.publish('released', { held: time - this.#since, error: this.#loss });
-    for (const { lease } of this.#entries) {
-      // The last listener stays, to hear if the release finds the lease gone.
-      if (lease.listeners.length > 1) lease.listeners = lease.listeners.filter((each) => each !== this);
-    }
     return leaveAll(this.#entries);
+  }
+
+  /** Puts the release off until `rest` has settled. It is for work that goes on after it has returned. */
+  outlast(rest: Promise<void>): void {
+    this.#outlasting = true;
+    void rest.then(() => {
+      this.#outlasting = false;
+      return this.release();
+    });
   }
 
   async [Symbol.asyncDispose](): Promise<void> {
@@ -157,7 +169,7 @@ export class HeldLock implements Lock, LossListener {
     }
     // The work has been told, and its other keys must not be renewed for ever.
     for (const entry of this.#entries)
-      if (!entry.outer) entry.lease.revoke('another key of its call was lost');
+      if (entry.first) entry.lease.revoke('another key of its call was lost');
   }
 
   publish(name: 'granted' | 'released' | 'lost' | 'succeeded', details: Partial<LockEvent>): void {
@@ -175,19 +187,38 @@ export class HeldLock implements Lock, LossListener {
     return `Lock ${inspect({ key: this.key, id: this.id, token: this.token }, { breakLength: Infinity })}`;
   }
 
+  #keepFor(transactions: readonly Transaction[]): void {
+    const releases = this.#entries.map((entry) => entry.keepFor(transactions));
+    const released = allEnded(transactions).then(() => {
+      this.#end(now());
+      return Promise.all(releases.map((release) => release()));
+    });
+    Transaction.keep({ transactions, lock: this, released });
+  }
+
+  #end(time: number): void {
+    this.#checkLeases(time);
+    this.#ended = true;
+    this.publish('released', { held: time - this.#since, error: this.#loss });
+    for (const { lease } of this.#entries) {
+      // The last listener stays, to hear if the release finds the lease gone.
+      if (lease.listeners.length > 1) lease.listeners = lease.listeners.filter((each) => each !== this);
+    }
+  }
+
   #logLoss(lost: Lease): void {
     const { log } = this.#table;
     const meta = lost.note?.meta;
     const who = meta ? `${this.#label} ${JSON.stringify(meta)}` : this.#label;
     log.write('warn', 'lost', `Lock "${lost.key}" was lost: ${describe(lost.loss)} (${who})`);
     // On a topic of their own, so that one call with many keys hides no other call's loss.
-    for (const { lease, outer } of this.#entries) {
-      if (lease !== lost && !outer)
+    for (const { lease, first } of this.#entries) {
+      if (lease !== lost && first)
         log.write('warn', 'lost with', `Lock "${lease.key}" was lost with "${lost.key}"`);
     }
   }
 
   #checkLeases(time?: number): void {
-    if (!this.#released) for (const { lease } of this.#entries) lease.checkNotLost(time);
+    if (!this.#ended) for (const { lease } of this.#entries) lease.checkNotLost(time);
   }
 }

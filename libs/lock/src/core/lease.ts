@@ -40,6 +40,10 @@ export class Lease implements Grant, Task, Indexed {
   active = true;
   /** It is meant for another process, so shutdown does not wait for it and its end is no news. */
   handedOn = false;
+  /** Work has started under it. */
+  begun = false;
+  /** Its work has ended, and only a transaction keeps it. */
+  awaitsCommit = false;
   /** Why it was lost. */
   loss: Error | undefined = undefined;
   listeners: readonly LossListener[] = [];
@@ -94,7 +98,8 @@ export class Lease implements Grant, Task, Indexed {
     if (!this.checkNotLost(time)) return;
     if (time >= this.warnAt) {
       this.warnAt = Infinity;
-      this.table.log.write('warn', 'long', `Lock "${this.key}" has been held for over a minute`);
+      const why = this.awaitsCommit ? '. Its work has ended, and it waits for a transaction to commit' : '';
+      this.table.log.write('warn', 'long', `Lock "${this.key}" has been held for over a minute${why}`);
     }
     if (!this.renewal && time >= this.renewAt) {
       this.renewal = this.renew(Math.max(this.renewing ? this.ttl : 0, this.timeLeft()), false);
@@ -104,6 +109,7 @@ export class Lease implements Grant, Task, Indexed {
 
   /** The work starts. */
   begin(time: number, maxHold: number, warnIfLong: boolean): void {
+    this.begun = true;
     this.renewing = !this.fixed;
     this.holdEnd = time + maxHold;
     if (warnIfLong) this.warnAt = time + limits.LONG_HOLD;

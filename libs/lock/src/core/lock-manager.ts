@@ -15,6 +15,7 @@ import { runWork, type Work } from './run-work.js';
 import { finishRunningWork, isBusy, serveCurrentCalls } from './shutdown.js';
 import type { Answer, LockState, Reply } from './store.js';
 import { requestExpiry } from './time-limits.js';
+import type { Transactions } from './transaction.js';
 
 /** One attempt at something other than a lock. It must do nothing if it arrives after `expiresAt`. */
 type Question<T> = (expiresAt: number) => Reply<Answer<T>>;
@@ -74,6 +75,10 @@ export class LockManager {
   /** The locks that the present call chain holds, innermost first. */
   heldLocks(): HeldLock[] {
     return HeldLock.chain(this.#table).filter(({ released }) => !released);
+  }
+
+  get transactions(): Transactions {
+    return this.#table.transactions;
   }
 
   newId(): string {

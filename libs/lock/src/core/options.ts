@@ -11,6 +11,8 @@ export interface LockDefaults {
   maxHold?: Duration;
   /** Lets the call join a lock that its own call chain holds. Default `false`. */
   reentrant?: boolean;
+  /** Inside a transaction, keeps a writer's lock until that transaction has ended. Default `true`. */
+  untilCommit?: boolean;
 }
 
 export interface Labelled {
@@ -35,6 +37,7 @@ export interface Settings {
   readonly wait: number;
   readonly maxHold: number;
   readonly reentrant: boolean;
+  readonly untilCommit: boolean;
   readonly renew: boolean;
   readonly limit: number;
   readonly signal: AbortSignal | undefined;
@@ -45,12 +48,13 @@ export const DEFAULTS: Settings = {
   wait: DEFAULT_WAIT,
   maxHold: Infinity,
   reentrant: false,
+  untilCommit: true,
   renew: true,
   limit: 1,
   signal: undefined,
 };
 
-export const DEFAULT_NAMES = ['ttl', 'wait', 'maxHold', 'reentrant'];
+export const DEFAULT_NAMES = ['ttl', 'wait', 'maxHold', 'reentrant', 'untilCommit'];
 export const OPTION_NAMES = [...DEFAULT_NAMES, 'renew', 'signal', 'mode', 'limit', 'label'];
 const LABEL_MAX = 200;
 
@@ -61,7 +65,7 @@ export function resolveSettings(
 ): Settings {
   if (options === undefined) return base;
   knownOptions(options, names);
-  const { ttl, wait, maxHold, reentrant, renew, signal } = options;
+  const { ttl, wait, maxHold, reentrant, untilCommit, renew, signal } = options;
   if (signal != null && typeof signal.addEventListener !== 'function')
     refuse('signal', signal, 'an AbortSignal');
   return {
@@ -70,10 +74,16 @@ export function resolveSettings(
     maxHold:
       maxHold == null ? base.maxHold : duration('maxHold', maxHold) || refuse('maxHold', maxHold, 'above 0'),
     reentrant: reentrant == null ? base.reentrant : flag('reentrant', reentrant),
+    untilCommit: untilCommit == null ? base.untilCommit : flag('untilCommit', untilCommit),
     renew: renew == null ? true : flag('renew', renew),
     limit: admission(options),
     signal: signal ?? undefined,
   };
+}
+
+/** Whether it asks for a writer's lock. A call that names `limit` shares out capacity, even if the limit is 1. */
+export function isWriter({ limit }: Settings, options: { limit?: unknown } | undefined): boolean {
+  return limit === 1 && options?.limit == null;
 }
 
 export function labelOf(options: Labelled | undefined, fallback: string): string {

@@ -2,16 +2,32 @@ import { Sleeper } from './clock.js';
 import type { Deadline } from './deadline.js';
 import { LockBusyError } from './errors.js';
 import type { Lease } from './lease.js';
+import { allEnded, stillOpen, type Transaction } from './transaction.js';
+
+/** A call that waits for its turn under a lease that this instance has, or is about to have. */
+export interface Joiner {
+  readonly deadline: Deadline;
+  readonly waitEnd: number;
+  /** The transactions that it is inside. */
+  readonly transactions: readonly Transaction[];
+  onQueued(): void;
+}
 
 /**
  * One call's use of a lease. A call that re-enters gets an entry inside its caller's, one such call at a time,
  * and the lease is released only when the outermost entry and everything inside it have ended.
  */
 export class Entry {
+  /** Its call was the first to work under the lease. */
+  first = false;
   /** The call itself, and those inside it or waiting to be. */
   private users = 1;
+  /** How many of the users only wait for a commit. */
+  private keepers = 0;
   /** The call that is inside, and after it those that wait for their turn. */
   private turns: Set<Sleeper> | undefined = undefined;
+  /** The transactions in which earlier turns have written. */
+  private uncommitted: readonly Transaction[] | undefined = undefined;
 
   constructor(
     readonly lease: Lease,
@@ -22,18 +38,28 @@ export class Entry {
     return this.users > 0;
   }
 
-  async reenter(deadline: Deadline, onQueued: () => void): Promise<Entry> {
+  /** Makes this a transaction's entry. Its call goes on in the entry that this gives, inside it. */
+  share(): Entry {
+    this.turns = new Set([new Sleeper()]);
+    return new Entry(this.lease, this);
+  }
+
+  async reenter(joiner: Joiner): Promise<Entry> {
+    const { deadline, waitEnd, transactions } = joiner;
     const turns = (this.turns ??= new Set());
     const turn = new Sleeper();
-    this.users++;
+    this.count(1);
     turns.add(turn);
     try {
       if (turns.size > 1) {
-        const called = turn.until(deadline.waitEnd);
-        onQueued();
+        const called = turn.until(waitEnd);
+        joiner.onQueued();
         await deadline.race(called);
       }
-      if (first(turns) !== turn) throw new LockBusyError(this.lease.key, this.lease.ttl);
+      if (first(turns) !== turn) throw this.busy();
+      // The joiner cannot read what another transaction has written until that has committed.
+      const others = stillOpen(this.uncommitted ?? []).filter((each) => !transactions.includes(each));
+      if (others.length > 0 && !(await inTime(allEnded(others), joiner))) throw this.busy();
       return new Entry(this.lease, this);
     } catch (error) {
       void this.endTurn(turn);
@@ -41,10 +67,34 @@ export class Entry {
     }
   }
 
+  /** Keeps the lease for `transactions` after this entry has left. Gives the function that lets it go. */
+  keepFor(transactions: readonly Transaction[]): () => Promise<boolean> {
+    const { outer = this } = this;
+    outer.uncommitted = [...new Set([...stillOpen(outer.uncommitted ?? []), ...transactions])];
+    let root = outer;
+    while (root.outer) root = root.outer;
+    root.keepers++;
+    root.count(1);
+    return () => {
+      root.keepers--;
+      return root.leave();
+    };
+  }
+
   /** Gives whether the lease was held until now. An inner entry's last user ends its turn in the outer one. */
   leave(): Promise<boolean> {
-    if (--this.users > 0) return Promise.resolve(this.lease.checkNotLost());
+    this.count(-1);
+    if (this.users > 0) return Promise.resolve(this.lease.checkNotLost());
     return this.outer ? this.outer.endTurn(first(this.outer.turns!)!) : this.lease.release();
+  }
+
+  private count(change: number): void {
+    this.users += change;
+    if (!this.outer) this.lease.awaitsCommit = this.users === this.keepers;
+  }
+
+  private busy(): LockBusyError {
+    return new LockBusyError(this.lease.key, this.lease.ttl);
   }
 
   private endTurn(turn: Sleeper): Promise<boolean> {
@@ -54,6 +104,17 @@ export class Entry {
     turn.wake();
     if (wasInside) first(turns)?.wake();
     return this.leave();
+  }
+}
+
+/** Gives whether `promise`, which never rejects, settled before the joiner's wait ended. Throws if it is cancelled. */
+export async function inTime(promise: Promise<unknown>, { deadline, waitEnd }: Joiner): Promise<boolean> {
+  const timer = new Sleeper();
+  const timeUp = timer.until(waitEnd).then(() => false);
+  try {
+    return await deadline.race(Promise.race([promise.then(() => true), timeUp]));
+  } finally {
+    timer.wake();
   }
 }
 

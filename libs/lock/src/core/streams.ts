@@ -54,14 +54,21 @@ function follow(
   return new Promise<void>((resolve, reject) => {
     const { signal } = lock;
     signal.throwIfAborted();
-    if (subscriber?.closed) return resolve();
-    const timeout = new Alarm(() => {
+    // The signal closes whatever the source has left open, such as a request, before the next holder enters.
+    const interrupt = (): void =>
       lock.interrupt(new LockLostError(lock.key, new Error('its stream was unsubscribed')));
-      stop();
-    });
+    if (subscriber?.closed) {
+      interrupt();
+      return resolve();
+    }
     // Made by hand, so that a source which emits as it is subscribed to can be stopped too.
     let inner!: Subscriber<unknown>;
-    const stop = (): void => lock.within(() => inner.unsubscribe());
+    const stop = (): void => {
+      if (inner.closed) return;
+      lock.within(() => inner.unsubscribe());
+      interrupt();
+    };
+    const timeout = new Alarm(stop);
     const leave = (): void => {
       if (lock.loss || linger === 0) stop();
       else if (!inner.closed && timeout.due === Infinity) timeout.in(linger);
@@ -73,7 +80,10 @@ function follow(
       },
       error: reject,
     });
-    inner.add(() => (timeout.clear(), resolve()));
+    inner.add(() => {
+      timeout.clear();
+      resolve();
+    });
     signal.addEventListener('abort', leave);
     subscriber?.add(leave);
     source.subscribe(inner);
@@ -84,7 +94,10 @@ async function* lockedGenerator(source: AsyncGenerator, run: RunLocked): AsyncGe
   let finish!: (outcome?: Promise<never>) => void;
   let running!: Promise<void>;
   const lock = await new Promise<HeldLock>((entered, refused) => {
-    running = run((held) => new Promise((resolve) => ((finish = resolve), entered(held))));
+    running = run((held) => {
+      entered(held);
+      return new Promise((resolve) => (finish = resolve));
+    });
     running.catch(refused);
   });
   try {

@@ -1,6 +1,6 @@
 // How a decorated method finds the manager of its application.
 import type { LockManager } from '../core/lock-manager.js';
-import { classRules, type DecoratedMethod } from './decorators/rules.js';
+import { classPolicies } from './decorators/policy.js';
 
 /** The injection token, and the property under which an instance keeps what it was given. */
 export const LOCK_MANAGER = Symbol.for('nestjs-locked (is LockModule.forRoot() imported?)');
@@ -28,8 +28,8 @@ export function bindOnDemand(binder: Binder): () => void {
 /** Also checks the instance's decorators, and throws what is wrong with them. */
 export function bind<T extends object>(instance: T, manager: Injected): T {
   if (manager !== MOCKED) {
-    const rules = classRules(Object.getPrototypeOf(instance) as object | null);
-    for (const rule of rules) rule.prepare(manager, instance.constructor);
+    const policies = classPolicies(Object.getPrototypeOf(instance) as object | null);
+    for (const policy of policies) policy.stepFor(manager, instance.constructor);
   }
   return Object.defineProperty(instance, LOCK_MANAGER, {
     value: manager,
@@ -38,27 +38,28 @@ export function bind<T extends object>(instance: T, manager: Injected): T {
   });
 }
 
-export function isBound(instance: object): boolean {
-  return LOCK_MANAGER in instance;
+/** Gives nothing if the instance is not bound, or is bound to a mock. `noManager` then says why. */
+export function findManager(instance: object | undefined): LockManager | undefined {
+  if (instance && !injected(instance)) for (const binder of starting) binder.deref()?.bindProviders();
+  const manager = injected(instance);
+  return manager === MOCKED ? undefined : manager;
 }
 
-export function managerOf(
-  instance: object | undefined,
-  { label }: Pick<DecoratedMethod, 'label'>,
-): LockManager {
-  if (instance && !isBound(instance)) for (const binder of starting) binder.deref()?.bindProviders();
-  const manager = (instance as { [LOCK_MANAGER]?: Injected } | undefined)?.[LOCK_MANAGER];
-  if (manager) return real(manager, label);
-  throw new Error(
+export function noManager(instance: object | undefined, label: string): Error {
+  if (injected(instance) === MOCKED) return needsRealService(label);
+  return new Error(
     `nestjs-locked: ${label} was called on an object that Nest has not finished creating or did not create. ` +
       'Call it from onModuleInit or later, or pass the instance to LockService.bind()',
   );
 }
 
-export function real(manager: Injected, user: string): LockManager {
-  if (manager !== MOCKED) return manager;
-  throw new Error(
+export function needsRealService(user: string): Error {
+  return new Error(
     `nestjs-locked: ${user} needs a real LockService, and this one is a mock. ` +
       'Use `new LockService({ store: new MemoryLockStore() })`',
   );
+}
+
+function injected(instance: object | undefined): Injected | undefined {
+  return (instance as { [LOCK_MANAGER]?: Injected } | undefined)?.[LOCK_MANAGER];
 }

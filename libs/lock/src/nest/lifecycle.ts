@@ -8,20 +8,16 @@ import {
 } from '@nestjs/common';
 import { ApplicationConfig, HttpAdapterHost, MetadataScanner, ModulesContainer } from '@nestjs/core';
 import { bind, bindOnDemand, type Injected, LOCK_MANAGER, MOCKED } from './binding.js';
-import { findSchedulers } from './jobs/cron-ticks.js';
-import {
-  bypassInterceptor,
-  decoratedChain,
-  meetInterceptors,
-  noteContext,
-  restoreHandlers,
-} from './request/direct-route.js';
-import { encloseInterceptors } from './transactions/enclosing.interceptor.js';
-import { LockService } from './lock.service.js';
+import { addEntries } from './decorators/entry.js';
+import { classPolicies } from './decorators/policy.js';
 import { limitSubclassRoutes } from './decorators/rate-limited.decorator.js';
-import { classRules } from './decorators/rules.js';
+import { findSchedulers } from './jobs/cron-ticks.js';
 import { addOverrideEntries } from './jobs/schedule.js';
+import { LockService } from './lock.service.js';
+import { noteContext } from './request/route-entry.js';
 import { documentResponses } from './swagger.js';
+import { watchInterceptors } from './transactions/interceptors.js';
+import { watchTransactions } from './transactions/packages.js';
 
 type Module = ModulesContainer extends Map<string, infer Each> ? Each : never;
 
@@ -51,32 +47,29 @@ export class LockLifecycle implements OnModuleInit, BeforeApplicationShutdown, O
     const controllers = [...modules.values()].flatMap(({ controllers }) => classesOf(controllers));
     const all = [...controllers, ...[...modules.values()].flatMap(({ providers }) => classesOf(providers))];
     for (const type of all) {
-      decoratedChain(type.prototype).forEach(restoreHandlers);
       limitSubclassRoutes(type);
+      addEntries(type.prototype);
       addOverrideEntries(type);
     }
-    for (const { prototype } of controllers) {
-      // An inherited route stays where it is. As a method of the subclass, Nest would match it before the others.
-      decoratedChain(prototype).forEach(bypassInterceptor);
-      if (classRules(prototype).length === 0) continue;
+    for (const { prototype } of controllers.filter((type) => classPolicies(type.prototype).length > 0)) {
       for (const name of new MetadataScanner().getAllMethodNames(prototype))
         documentResponses(Reflect.get(prototype, name) as object);
     }
-    for (const { prototype } of all) decoratedChain(prototype).forEach(meetInterceptors);
-    for (const rule of all.flatMap(({ prototype }) => classRules(prototype))) rule.encloseDecorators();
-    encloseInterceptors(all, config);
+    if (manager !== MOCKED) watchInterceptors(manager, all, config);
   }
 
   /** Checks the decorators, and serves `useFactory` and `useValue`, which get no injection. */
   bindProviders(): void {
     const instances = [...this.modules.values()].flatMap(instancesOf);
-    if (this.manager !== MOCKED) findSchedulers(this.manager, instances);
+    if (this.manager !== MOCKED) {
+      findSchedulers(this.manager, instances);
+      watchTransactions(this.manager, instances);
+    }
     for (const instance of instances) {
       const prototype = Object.getPrototypeOf(instance) as object | null;
-      // Again, for a resolver that a factory has made, or that a tracing package has wrapped since.
-      decoratedChain(prototype).forEach(meetInterceptors);
-      for (const rule of classRules(prototype)) rule.encloseDecorators();
-      if (classRules(prototype).length > 0) bind(instance, this.manager);
+      // Again, since a tracing package may have wrapped a method meanwhile.
+      addEntries(prototype);
+      if (classPolicies(prototype).length > 0) bind(instance, this.manager);
     }
   }
 

@@ -3,17 +3,19 @@ import type { LockRequest } from '../core/acquire.js';
 import { LockBusyError, LockDeadlockError } from '../core/errors.js';
 import type { Lock, LockedWork } from '../core/lock.js';
 import type { LockManager } from '../core/lock-manager.js';
-import { type Labelled, labelOf, type LockOptions, resolveSettings } from '../core/options.js';
+import { isWriter, type Labelled, labelOf, type LockOptions, resolveSettings } from '../core/options.js';
 import type { JobState, RateLimitResult } from '../core/recipe-store.js';
 import type { LockState } from '../core/store.js';
 import { duration, keyList, knownOptions, oneKey, refuse, wellFormed } from '../core/values.js';
-import { idempotent, type IdempotentOptions, resolveTerms } from '../recipes/idempotent/idempotent.js';
+import { idempotent } from '../recipes/idempotent/idempotent.js';
+import { type IdempotentOptions, resolveTerms } from '../recipes/idempotent/terms.js';
 import { inspectJob, listJobs } from '../recipes/jobs/job-runs.js';
 import { fingerprintOf } from '../recipes/idempotent/kept-result.js';
 import { Campaign, type Leadership } from '../recipes/leader.js';
 import { rateLimit, type RateLimitOptions, resetRateLimit } from '../recipes/limits/rate-limit.js';
 import { periodicTurn, runOnce, type RunOnceOptions, type RunOnceResult } from '../recipes/jobs/run-once.js';
 import { bind } from './binding.js';
+import { addEntries } from './decorators/entry.js';
 import { createManager, type LockModuleOptions } from './module-options.js';
 import { valueOf } from './replay/replayed-value.js';
 import { drained } from './decorators/return-value.js';
@@ -49,10 +51,20 @@ export class LockService {
   withLock<T>(key: LockKey, work: LockedWork<T>, options?: LockOptions): Promise<T> {
     try {
       requireWork(work);
-      return this.manager.run(this.request(key, options, 'withLock'), work);
+      const { keys, settings, label } = this.request(key, options, 'withLock');
+      return this.manager.run({ keys, settings, label, writes: isWriter(settings, options) }, work);
     } catch (error) {
       return Promise.reject(error);
     }
+  }
+
+  /**
+   * Runs a transaction that the library cannot see by itself, such as Prisma's. It has committed if `work` succeeds.
+   * Writers' locks that are taken inside it are kept until it has ended.
+   */
+  async transaction<T>(work: () => T | PromiseLike<T>): Promise<T> {
+    requireWork(work);
+    return this.manager.transactions.run(work);
   }
 
   /** Waits for the lock. Release it yourself, or declare it with `await using`. */
@@ -186,6 +198,7 @@ export class LockService {
 
   /** Makes the decorators of an instance work although it was made with `new`. */
   bind<T extends object>(instance: T): T {
+    addEntries(Object.getPrototypeOf(instance) as object | null);
     return bind(instance, this.manager);
   }
 

@@ -11,6 +11,7 @@ import { EVICTION_POLICIES, type EvictionPolicy } from '../stores/redis/connecti
 import { RedisStore } from '../stores/redis/redis-store.js';
 import { type RedisTarget, resolveTarget } from '../stores/redis/connection/target.js';
 import { openTelemetry } from './optional.cjs';
+import { watchTypeorm } from './transactions/typeorm.js';
 
 /** Give exactly one of `redis`, `quorum` and `store`. */
 export interface LockModuleOptions extends LockDefaults {
@@ -56,12 +57,14 @@ export function createManager(options: LockModuleOptions, observer: boolean): Lo
   }
   const defaults = resolveSettings(DEFAULTS, options, NAMES);
   const log = new Log(new Logger('LockModule'));
-  return new LockManager(
+  const manager = new LockManager(
     createStore(options, observer),
     defaults,
     log,
     noteWriter(metaSources(options), log),
   );
+  watchTypeorm(manager);
+  return manager;
 }
 
 function metaSources({ meta }: LockModuleOptions): MetaSource[] {

@@ -12,6 +12,10 @@ const KEYS = {
   queueProcessor: 'bullmq:processor_metadata',
   eventStream: '__sse__',
   messagePattern: 'microservices:pattern',
+  messageKind: 'microservices:handler_type',
+  eventListener: 'EVENT_LISTENER_METADATA',
+  cqrsEvents: '__eventsHandler__',
+  gateway: 'websockets:is_gateway',
   socketMessage: 'websockets:message_mapping',
   cron: 'SCHEDULE_CRON_OPTIONS',
   interval: 'SCHEDULE_INTERVAL_OPTIONS',
@@ -22,6 +26,7 @@ const KEYS = {
   passthrough: '__responsePassthrough__',
 };
 
+const EVENT_PATTERN = 2;
 const MOVED_TO = 'nestjs-locked:schedule-moved-to';
 
 /** Nest's numbers for the kinds of argument. A message's payload has the same as a body. */
@@ -43,6 +48,13 @@ export interface RouteArgument {
   data?: unknown;
 }
 
+/** A method, and the function with all of its decorators applied. */
+interface Declared {
+  readonly prototype: object;
+  readonly name: string | symbol;
+  readonly handler: object;
+}
+
 /** What `@Cron` was given. */
 export interface CronOptions {
   name?: string;
@@ -59,8 +71,7 @@ function declaredArguments(prototype: object, name: string | symbol): [string, R
   return Object.entries(all ?? {}).filter(([, { data }]) => data !== ADDED);
 }
 
-export function routeArguments(prototype: object, name: string | symbol): RouteArgument[] {
-  const handler = Reflect.get(prototype, name) as object;
+export function routeArguments({ prototype, name, handler }: Declared): RouteArgument[] {
   const sources = transportOf(handler) === 'http' ? HTTP_SOURCES : SOURCES;
   const declared = declaredArguments(prototype, name).map(([key, { index, data }]): RouteArgument => {
     const [kind] = key.split(':');
@@ -73,7 +84,10 @@ export function routeArguments(prototype: object, name: string | symbol): RouteA
 }
 
 /** Has Nest pass the request after a route's own parameters. `declared` is how many arguments it passed before. */
-export function addRequestArgument(prototype: object, name: string): { index: number; declared: number } {
+export function addRequestArgument(
+  prototype: object,
+  name: string | symbol,
+): { index: number; declared: number } {
   const own = declaredArguments(prototype, name);
   const declared = Math.max(0, ...own.map(([, { index }]) => index + 1));
   const types = Reflect.getMetadata('design:paramtypes', prototype, name) as unknown[] | undefined;
@@ -147,6 +161,20 @@ export function hasGuards(target: object): boolean {
 
 export function isQueueProcessor(type: object): boolean {
   return read('queueProcessor', type) !== undefined;
+}
+
+/** It has `@OnEvent` or `@EventPattern`. */
+export function handlesEvents(handler: object): boolean {
+  return read('eventListener', handler) !== undefined || read('messageKind', handler) === EVENT_PATTERN;
+}
+
+/** It has `@EventsHandler` from @nestjs/cqrs. */
+export function isEventsHandler(type: object): boolean {
+  return read('cqrsEvents', type) !== undefined;
+}
+
+export function isGateway(type: object): boolean {
+  return Boolean(read('gateway', type));
 }
 
 export function cronOptions(handler: object): CronOptions | undefined {

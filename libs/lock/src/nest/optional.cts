@@ -26,3 +26,11 @@ export function openTelemetry(): typeof import('@opentelemetry/api') | undefined
     return undefined;
   }
 }
+
+export function typeormTransactionalStorage(): object | undefined {
+  try {
+    return require('typeorm-transactional/dist/storage').storage;
+  } catch {
+    return undefined;
+  }
+}

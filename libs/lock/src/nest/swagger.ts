@@ -7,7 +7,7 @@ import {
   setApiParameters,
   setApiResponses,
 } from './nest-metadata.js';
-import { methodRules } from './decorators/rules.js';
+import { policiesOf } from './decorators/policy.js';
 
 const HEADERS = { 'Retry-After': { description: 'Seconds to wait', schema: { type: 'integer' } } };
 
@@ -16,7 +16,7 @@ export const UNAVAILABLE = { 503: 'The lock service is unavailable' };
 
 /** Adds a route's lock errors to what @nestjs/swagger reads, without depending on it. */
 export function documentResponses(route: object): void {
-  const added = methodRules(route).flatMap(({ responses }) => Object.entries(responses));
+  const added = policiesOf(route).flatMap(({ responses = {} }) => Object.entries(responses));
   const method = requestMethod(route);
   if (added.length === 0 || method === undefined) return;
   // Swagger leaves the usual response out once any is declared.
@@ -31,14 +31,10 @@ export function documentResponses(route: object): void {
   setApiResponses(route, { ...ours, ...declared });
 
   const parameters = apiParameters(route);
-  const isNew = (header: string): boolean =>
-    !parameters.some((each) => each.in === 'header' && each.name?.toLowerCase() === header.toLowerCase());
-  const headers = methodRules(route).flatMap((rule) => rule.headers?.filter(isNew) ?? []);
-  const required = headers.map((name) => ({
-    name,
-    in: 'header',
-    required: true,
-    schema: { type: 'string' },
-  }));
-  if (required.length > 0) setApiParameters(route, [...parameters, ...required]);
+  const isNew = ({ name }: { name: string }): boolean =>
+    !parameters.some((each) => each.in === 'header' && each.name?.toLowerCase() === name.toLowerCase());
+  const headers = policiesOf(route)
+    .flatMap((policy) => policy.headers?.filter(isNew) ?? [])
+    .map((header) => ({ ...header, in: 'header', schema: { type: 'string' } }));
+  if (headers.length > 0) setApiParameters(route, [...parameters, ...headers]);
 }

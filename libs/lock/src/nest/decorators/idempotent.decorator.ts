@@ -1,20 +1,19 @@
-import { idempotent, type IdempotentOptions, resolveTerms } from '../../recipes/idempotent/idempotent.js';
+import { idempotent } from '../../recipes/idempotent/idempotent.js';
 import { fingerprintOf } from '../../recipes/idempotent/kept-result.js';
-import { decorate, type Invocation, type Prepare, type Wrapper } from './decorate.js';
-import { outsideEnclosures } from '../transactions/enclosure.js';
-import { Enclosures } from '../transactions/enclosures.js';
+import { DUPLICATE_WAIT, type IdempotentOptions, resolveTerms } from '../../recipes/idempotent/terms.js';
+import { defaultWait } from '../jobs/listeners.js';
 import { compileKey, type KeySource } from '../keys/key-template.js';
-import type { AsyncMethodDecorator } from './locked.decorator.js';
+import type { KeyInput } from '../keys/placeholder.js';
 import { answersItself, nextIndex, routeArguments } from '../nest-metadata.js';
-import { ASTRAY, type KeyInput } from '../keys/placeholder.js';
-import { isQueueWorker, requeuing } from '../jobs/queue-worker.js';
-import { contentOf, watchForm } from '../replay/request-content.js';
 import { valueOf } from '../replay/replayed-value.js';
+import { contentOf, watchForm } from '../replay/request-content.js';
 import { answerRoute } from '../replay/response-replay.js';
-import { drained } from './return-value.js';
-import type { DecoratedMethod } from './rules.js';
 import { StreamedBody } from '../replay/streamed-body.js';
 import { BUSY, UNAVAILABLE } from '../swagger.js';
+import { decorate } from './decorate.js';
+import type { AsyncMethodDecorator } from './locked.decorator.js';
+import type { Call, DecoratedMethod, PolicySpec, Step } from './policy.js';
+import { drained } from './return-value.js';
 
 const RESPONSES = { ...BUSY, 422: 'The idempotency key was used for a different request', ...UNAVAILABLE };
 const HEADER = /(?<!\{)\{\s*header\s*\.\s*([^{}\s]+)\s*\}/gi;
@@ -31,10 +30,8 @@ export function Idempotent<Args extends unknown[] = []>(
 ): AsyncMethodDecorator<Args> {
   const headers = typeof key === 'string' ? [...key.matchAll(HEADER)].map(([, name]) => name) : [];
   const keyHeaders = headers.map((name) => name.toLowerCase()).filter((name) => name.includes('idempotency'));
-  const enclosures = new Enclosures();
-  const prepare: Prepare = (manager, method) => {
-    // A duplicate that waited would keep a worker's slot from the other jobs.
-    const terms = resolveTerms(manager, options, method.label, isQueueWorker(method) ? 0 : undefined);
+  const prepare: PolicySpec['prepare'] = (manager, method) => {
+    const terms = resolveTerms(manager, options, method.label, defaultWait(method, DUPLICATE_WAIT));
     const template = compileKey(key, method);
     const perUser = typeof key === 'string' && template.kinds.has('user');
     const given = options?.fingerprint;
@@ -43,32 +40,33 @@ export function Idempotent<Args extends unknown[] = []>(
     const ownResponse = answersItself(method.prototype, method.name);
     const nextAt = nextIndex(method.prototype, method.name);
 
-    const wrapper: Wrapper = async (invocation) => {
-      const { request, http, cancellation, proceed } = invocation;
-      const enclosure = enclosures.arrive(invocation.args);
-      if (invocation.astray)
-        throw new TypeError(
-          `nestjs-locked: @Idempotent on ${method.label} cannot tell who calls, since ${ASTRAY}`,
-        );
+    const run: Step['run'] = async (invocation, next) => {
+      const { request, http, cancellation, policy } = invocation;
       if (request?.user && !perUser && !terms.shared) throw notPerUser(method);
-      const record = template.fillDistinct(withKeysUnquoted(invocation, keyHeaders));
-      const fingerprint = fingerprintOf(await repeated(invocation));
-      const streamed = http && wholeRequest ? StreamedBody.of(http.raw.req) : undefined;
-      const work = async (): Promise<unknown> => outsideEnclosures(() => drained(proceed()));
-      const call = { terms, key: record, fingerprint, streamed, cancellation, work };
-      const answer = (): Promise<unknown> => {
-        if (!http) return enclosure?.answer(manager, call) ?? idempotent(manager, call).then(valueOf);
-        const passedError = watchNext(invocation.args, nextAt);
-        return answerRoute(manager, call, http, { ownResponse, enclosure, passedError });
+      const call = {
+        terms,
+        key: template.fillDistinct(withKeysUnquoted(invocation, keyHeaders)),
+        fingerprint: fingerprintOf(await repeated(invocation)),
+        streamed: http && wholeRequest ? StreamedBody.of(http.raw.req) : undefined,
+        cancellation,
+        policy,
+        work: async () => drained(next()),
+        returned: () => invocation.returned,
       };
-      return enclosure?.attempt(record, answer) ?? answer();
+      if (!http) return valueOf(await idempotent(manager, call));
+      return answerRoute(manager, call, http, {
+        ownResponse,
+        passedError: watchNext(invocation.args, nextAt),
+      });
     };
-    return requeuing(manager, method, wrapper);
+    return { run, needsRequest: true };
   };
-  return decorate('Idempotent', RESPONSES, prepare, {
-    headers,
-    needsRequest: true,
-    enclose: (outerCode, args) => enclosures.run(outerCode, args),
+  return decorate({
+    name: 'Idempotent',
+    prepare,
+    responses: RESPONSES,
+    headers: headers.map((name) => ({ name, required: true })),
+    awaitsCommit: true,
     watchRequest: options?.fingerprint == null ? watchForm : undefined,
   });
 }
@@ -87,7 +85,7 @@ function watchNext(args: unknown[], index = -1): () => unknown {
 }
 
 /** The IETF's draft puts the key in quotes, and Stripe's clients send it bare. Both name one record. */
-function withKeysUnquoted({ args, request }: Invocation, names: string[]): KeyInput {
+function withKeysUnquoted({ args, request }: Call, names: string[]): KeyInput {
   if (!request || !names.some((name) => QUOTED.test(String(request.headers?.[name]))))
     return { args, request };
   const headers = { ...request.headers };
@@ -98,16 +96,16 @@ function withKeysUnquoted({ args, request }: Invocation, names: string[]): KeyIn
   return { args, request: { user: request.user, ip: request.ip, headers } };
 }
 
-function describeAsGiven(given: unknown): (invocation: Invocation) => unknown {
+function describeAsGiven(given: unknown): (invocation: Call) => unknown {
   return ({ args }) => (typeof given === 'function' ? given(...args) : (given ?? undefined));
 }
 
-function describeRequest({ prototype, name }: DecoratedMethod): (invocation: Invocation) => Promise<unknown> {
-  const payloads = routeArguments(prototype, name).filter(({ source }) => source === 'body');
+function describeRequest(decorated: DecoratedMethod): (invocation: Call) => Promise<unknown> {
+  const payloads = routeArguments(decorated).filter(({ source }) => source === 'body');
   return async ({ request = {}, http, args }) => {
     const { method, url, originalUrl = url, query } = request;
     // One GraphQL request can call several resolvers, and each several times.
-    const own = http ? [] : [String(name), ...payloads.map(({ index }) => args[index])];
+    const own = http ? [] : [String(decorated.name), ...payloads.map(({ index }) => args[index])];
     return [method, originalUrl?.split('?')[0], query ?? {}, await contentOf(request, http?.raw.req), own];
   };
 }

@@ -1,14 +1,17 @@
 import type { Observable } from 'rxjs';
-import { LockBusyError } from '../../core/errors.js';
-import { labelOf, type LockOptions, OPTION_NAMES, resolveSettings } from '../../core/options.js';
+import { LockBusyError, LockLostError } from '../../core/errors.js';
+import type { HeldLock } from '../../core/held-lock.js';
+import type { LockManager } from '../../core/lock-manager.js';
+import { isWriter, labelOf, type LockOptions, OPTION_NAMES, resolveSettings } from '../../core/options.js';
 import { choice } from '../../core/values.js';
-import { decorate, type Prepare, type Wrapper } from './decorate.js';
-import { compileKeys, type KeySource, readsRequest } from '../keys/key-template.js';
-import { isEventStream } from '../nest-metadata.js';
-import { isQueueWorker, requeuing } from '../jobs/queue-worker.js';
-import { drained } from './return-value.js';
-import { handlerOf } from './rules.js';
+import { defaultWait } from '../jobs/listeners.js';
+import { compileKeys, type KeySource } from '../keys/key-template.js';
+import { answersItself, isEventStream } from '../nest-metadata.js';
+import { holdWhileStreaming } from '../request/streamed-response.js';
 import { BUSY, UNAVAILABLE } from '../swagger.js';
+import { decorate } from './decorate.js';
+import type { Call, HostedMethod, Step } from './policy.js';
+import { drained } from './return-value.js';
 
 /** The options of `@Locked`. */
 export interface LockedOptions<Args extends unknown[] = never[]> extends LockOptions {
@@ -40,40 +43,62 @@ export function Locked<Args extends unknown[] = []>(
   key: KeySource<Args>,
   options?: LockedOptions<Args>,
 ): AsyncMethodDecorator<Args> {
-  const responses = (options?.onBusy ?? 'throw') === 'throw' ? { ...BUSY, ...UNAVAILABLE } : UNAVAILABLE;
-  const prepare: Prepare = (manager, method) => {
-    // A job that waited for its lock would keep a worker's slot from the other jobs.
-    const defaults = isQueueWorker(method) ? { ...manager.defaults, wait: 0 } : manager.defaults;
-    const settings = resolveSettings(defaults, options, [...OPTION_NAMES, 'onBusy']);
-    manager.check(settings);
-    const label = labelOf(options, method.label);
-    const keysOf = compileKeys(key, method);
-    const onBusy = busyHandler((options as LockedOptions<unknown[]> | undefined)?.onBusy);
-    const events = isEventStream(handlerOf(method));
+  return decorate({
+    name: 'Locked',
+    prepare: (manager, method) => locking(manager, method, key, options as LockedOptions<unknown[]>),
+    responses: (options?.onBusy ?? 'throw') === 'throw' ? { ...BUSY, ...UNAVAILABLE } : UNAVAILABLE,
+    awaitsCommit: true,
+  });
+}
 
-    const wrapper: Wrapper = async (call) => {
-      const { args, http, cancellation, proceed } = call;
+function locking(
+  manager: LockManager,
+  method: HostedMethod,
+  key: unknown,
+  options: LockedOptions<unknown[]> | undefined,
+): Step {
+  const defaults = { ...manager.defaults, wait: defaultWait(method, manager.defaults.wait) };
+  const settings = resolveSettings(defaults, options, [...OPTION_NAMES, 'onBusy']);
+  manager.check(settings);
+  const label = labelOf(options, method.label);
+  const keysOf = compileKeys(key, method);
+  const onBusy = busyHandler(options?.onBusy);
+  const writes = isWriter(settings, options);
+  const events = isEventStream(method.handler);
+  const ownResponse = answersItself(method.prototype, method.name);
+
+  return {
+    async run(call, next) {
+      const { args, http, cancellation, policy } = call;
       const request = {
         keys: keysOf(call),
         settings,
         label,
         cancellation,
+        writes,
+        policy,
         freesOnUnsubscribe: events,
       };
-      let started = false;
+      let entered = false;
+      let returned: Call['returned'];
+      const work = async (lock: HeldLock): Promise<unknown> => {
+        entered = true;
+        const value = await (http && !events ? drained(next()) : next());
+        returned = { value };
+        if (http) holdWhileStreaming(lock, http, value, ownResponse);
+        return value;
+      };
       try {
-        return await manager.run(request, () => {
-          started = true;
-          return http && !events ? drained(proceed()) : proceed();
-        });
+        return await manager.run(request, work);
       } catch (error) {
-        if (onBusy && !started && error instanceof LockBusyError) return onBusy(error, ...args);
+        if (error instanceof LockLostError) call.returned ??= returned;
+        if (entered || !(error instanceof LockBusyError)) throw error;
+        if (onBusy) return onBusy(error, ...args);
+        call.failsJob = options?.onBusy != null;
         throw error;
       }
-    };
-    return requeuing(manager, method, wrapper, options?.onBusy == null);
+    },
   };
-  return decorate('Locked', responses, prepare, { needsRequest: readsRequest(key) });
 }
 
 function busyHandler(

@@ -12,15 +12,14 @@ import {
   type RateLimitOptions,
   resolveRate,
 } from '../../recipes/limits/rate-limit.js';
-import { decorate, type Invocation, type Wrapper } from './decorate.js';
+import { decorate, type Decorator } from './decorate.js';
 import { incomingOf } from '../request/incoming.js';
-import { compileKey, type KeySource, readsRequest } from '../keys/key-template.js';
+import { compileKey, type KeySource } from '../keys/key-template.js';
 import type { AsyncMethodDecorator } from './locked.decorator.js';
 import { routeArguments, transportOf } from '../nest-metadata.js';
-import { ASTRAY, BadKeyException } from '../keys/placeholder.js';
-import { requeuing } from '../jobs/queue-worker.js';
+import { BadKeyException } from '../keys/placeholder.js';
 import { countsRequests, rawArguments } from '../request/request-counting.js';
-import { handlerOf, type HostedMethod, needsRequest, type RequestCounter } from './rules.js';
+import type { Call, HostedMethod, Step } from './policy.js';
 import { UNAVAILABLE } from '../swagger.js';
 
 /** The options of `@RateLimited`. */
@@ -40,7 +39,7 @@ const LIMITED = { 429: 'Too many requests' };
 const CLASS_LIMITS = 'nestjs-locked:class-limits';
 
 type Class = abstract new (...args: never[]) => unknown;
-type ClassLimit = ReturnType<typeof decorate>;
+type ClassLimit = Decorator;
 
 /**
  * Allows at most `limit` calls for each key in any window of `per`, across all instances. Keys are as in `@Locked`.
@@ -51,14 +50,11 @@ export function RateLimited<Args extends unknown[] = []>(
   options: RateLimitedOptions<Args>,
 ): ((controller: Class) => void) & AsyncMethodDecorator<Args> {
   const responses = options?.onUnavailable === 'allow' ? LIMITED : { ...LIMITED, ...UNAVAILABLE };
-  const prepare = (manager: LockManager, method: HostedMethod): Wrapper =>
+  const prepare = (manager: LockManager, method: HostedMethod): Step =>
     limiter(manager, method, key, options as RateLimitedOptions<unknown[]>);
   return (target: object, name?: string | symbol, descriptor?: PropertyDescriptor) => {
     const onClass = name === undefined;
-    const limit = decorate('RateLimited', responses, prepare, {
-      needsRequest: onClass || /requests/i.test(options?.counts ?? '') || readsRequest(key),
-      onlyRequests: onClass,
-    });
+    const limit = decorate({ name: 'RateLimited', prepare, responses, onlyRequests: onClass });
     if (onClass) limitClass(target as Class, limit);
     else limit(target, name, descriptor);
   };
@@ -109,14 +105,14 @@ function limiter(
   method: HostedMethod,
   key: unknown,
   options: RateLimitedOptions<unknown[]>,
-): Wrapper {
+): Step {
   manager.recipes('rateLimit');
   const costOf = typeof options?.cost === 'function' ? options.cost : undefined;
   const fixed = (costOf ? { ...options, cost: 1 } : options) as RateLimitOptions;
   const rate = resolveRate(fixed, method.label, [...RATE_OPTIONS, 'counts']);
   const template = compileKey(key, method);
   const early = countsRequests(options.counts, template, method);
-  const routed = routeArguments(method.prototype, method.name);
+  const routed = routeArguments(method);
 
   function cost(args: unknown[]): number {
     if (!costOf) return rate.cost;
@@ -128,7 +124,7 @@ function limiter(
     return checked ?? refuse('cost', given, wanted);
   }
 
-  async function count(call: Pick<Invocation, 'args' | 'request' | 'http'>): Promise<Count> {
+  async function count(call: Pick<Call, 'args' | 'request' | 'http'>): Promise<Count> {
     const filled = template.fill(call);
     const counted = new Count(manager, filled, { ...rate, cost: cost(call.args) });
     const result = await counted.ask();
@@ -137,7 +133,7 @@ function limiter(
     return counted;
   }
 
-  const countRequest: RequestCounter = async (context) => {
+  const countRequest: Step['countRequest'] = async (context) => {
     const { request, http } = incomingOf(context);
     const counted = await count({ args: rawArguments(routed, context, request), request, http });
     if (counted.crowded && http) finished(http.raw, () => counted.keep());
@@ -146,20 +142,17 @@ function limiter(
     return () => counted.takeBack();
   };
 
-  const wrapper: Wrapper = async (call) => {
-    if (early && call.counted) return call.proceed();
-    if (early && call.astray && needsRequest(handlerOf(method)))
-      throw new TypeError(
-        `nestjs-locked: @RateLimited on ${method.label} would count twice, since ${ASTRAY}`,
-      );
+  const run: Step['run'] = async (call, next) => {
+    if (early && call.counted) return next();
     const counted = await count(call);
     call.onRefusal(() => counted.takeBack());
     try {
-      return await call.proceed();
+      return await next();
     } finally {
-      // A refusal is told only once this has thrown.
+      // A refusal is undone only once this has thrown.
       if (counted.crowded) setImmediate(() => counted.keep());
     }
   };
-  return early ? Object.assign(wrapper, { countRequest }) : requeuing(manager, method, wrapper);
+  // Without its request, a call that the guard has counted would count twice.
+  return early ? { run, countRequest, needsRequest: true } : { run };
 }

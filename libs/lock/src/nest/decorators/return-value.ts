@@ -1,6 +1,6 @@
 import { from, isObservable, lastValueFrom, mergeMap, Observable, observable, of } from 'rxjs';
 import { type Cancellation, fromSubscription } from '../../core/cancellation.js';
-import type { DecoratedMethod } from './rules.js';
+import type { DecoratedMethod } from './policy.js';
 
 /** What lets a promise pass for the stream that it gives. */
 const STREAM_METHODS = Object.fromEntries(
@@ -16,11 +16,18 @@ const STREAM_METHODS = Object.fromEntries(
 /** What a caller expects back from the method. `'either'`: its declaration does not say. */
 export type Returns = 'promise' | 'stream' | 'either';
 
-export function returnsOf({ prototype, name }: DecoratedMethod): Returns {
-  const declared = Reflect.getMetadata('design:returntype', prototype, name) as
+const declared = new WeakMap<DecoratedMethod, Returns>();
+
+export function returnsOf(method: DecoratedMethod): Returns {
+  if (!declared.has(method)) declared.set(method, declaredResult(method));
+  return declared.get(method)!;
+}
+
+function declaredResult({ prototype, name }: DecoratedMethod): Returns {
+  const type = Reflect.getMetadata('design:returntype', prototype, name) as
     { prototype?: object } | undefined;
-  if (declared === Promise) return 'promise';
-  return declared?.prototype && 'subscribe' in declared.prototype ? 'stream' : 'either';
+  if (type === Promise) return 'promise';
+  return type?.prototype && 'subscribe' in type.prototype ? 'stream' : 'either';
 }
 
 /** Gives the result of `start` in the form that the method's callers expect. */

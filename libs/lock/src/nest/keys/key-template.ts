@@ -1,14 +1,7 @@
 import { keyFits, keyList, oneKey, refuse } from '../../core/values.js';
 import { routeArguments, transportOf } from '../nest-metadata.js';
-import {
-  BadKeyException,
-  isRequestPlaceholder,
-  type KeyInput,
-  kindOf,
-  placeholder,
-  type PlaceholderKind,
-} from './placeholder.js';
-import { type DecoratedMethod, handlerOf } from '../decorators/rules.js';
+import { BadKeyException, type KeyInput, kindOf, placeholder, type PlaceholderKind } from './placeholder.js';
+import type { DecoratedMethod } from '../decorators/policy.js';
 
 /** A key or template such as `'order:{param.id}'`, several of them, or a function of the method's arguments. */
 export type KeySource<Args extends unknown[], Key = string | readonly string[]> =
@@ -25,12 +18,6 @@ export interface KeyTemplate {
 
 const PIECES = /(\{\{|\}\}|\{[^{}]*\}|[{}])/;
 
-/** Whether it has `{user.x}`, `{header.x}` or `{ip}`. This can be asked before the method is complete. */
-export function readsRequest(source: unknown): boolean {
-  const pieces = [source].flat().flatMap((key) => (typeof key === 'string' ? key.split(PIECES) : []));
-  return pieces.some((piece) => piece.startsWith('{') && isRequestPlaceholder(piece));
-}
-
 /** Gives the function from a call to its keys. */
 export function compileKeys(source: unknown, method: DecoratedMethod): (input: KeyInput) => string[] {
   if (typeof source === 'function') {
@@ -43,7 +30,7 @@ export function compileKeys(source: unknown, method: DecoratedMethod): (input: K
 }
 
 export function compileKey(source: unknown, method: DecoratedMethod): KeyTemplate {
-  const routed = routeArguments(method.prototype, method.name);
+  const routed = routeArguments(method);
   const checked = lengthCheck(method);
   if (typeof source === 'function') {
     const fill = ({ args }: KeyInput): string => oneKey(checked(source(...args)));
@@ -69,7 +56,7 @@ export function compileKey(source: unknown, method: DecoratedMethod): KeyTemplat
 
 /** On a handler, a key that is too long is the client's doing. */
 function lengthCheck(method: DecoratedMethod): (keys: unknown) => unknown {
-  const handles = routeArguments(method.prototype, method.name).length > 0 || transportOf(handlerOf(method));
+  const handles = routeArguments(method).length > 0 || transportOf(method.handler);
   const tooLong = (key: unknown): boolean => typeof key === 'string' && !keyFits(key);
   return (keys) => {
     if (handles && (Array.isArray(keys) ? keys.some(tooLong) : tooLong(keys)))

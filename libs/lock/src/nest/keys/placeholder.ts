@@ -2,7 +2,8 @@ import { BadRequestException, UnauthorizedException } from '@nestjs/common';
 import { clientAddress } from './client-address.js';
 import type { FrameworkRequest } from '../request/incoming.js';
 import { type RouteArgument, transportOf } from '../nest-metadata.js';
-import { type DecoratedMethod, handlerOf } from '../decorators/rules.js';
+import type { DecoratedMethod } from '../decorators/policy.js';
+import { REQUEST_HIDDEN } from '../request/ticket.js';
 
 /**
  * What a value is read from. A position has the kind of its argument. `'request'` is the whole request or a part
@@ -27,10 +28,6 @@ interface Reader {
   readonly field?: string;
   read(input: KeyInput): unknown;
 }
-
-export const ASTRAY =
-  'a decorator above this one, or an override that calls `super`, hides the request. ' +
-  'Have it pass on all of its arguments unchanged, or move it below. With an override, move this decorator there';
 
 /** The request cannot name its lock. */
 export class BadKeyException extends BadRequestException {}
@@ -75,7 +72,7 @@ export function placeholder(text: string, method: DecoratedMethod, routed: Route
 }
 
 /** Whether it is `{user.x}`, `{header.x}` or `{ip}`. */
-export function isRequestPlaceholder(text: string): boolean {
+function isRequestPlaceholder(text: string): boolean {
   const { head, path } = parse(text);
   return head === 'user' || head === (path.length > 0 ? 'header' : 'ip');
 }
@@ -105,7 +102,7 @@ function requestReader(
   method: DecoratedMethod,
 ): Reader | undefined {
   if (!isRequestPlaceholder(text)) return undefined;
-  if (!transportOf(handlerOf(method))) {
+  if (!transportOf(method.handler)) {
     throw new TypeError(
       `nestjs-locked: ${text} reads the request, so it works only on an HTTP route or a GraphQL resolver. ` +
         'Pass the value as an argument, and read it with {0} or {0.x}',
@@ -115,10 +112,10 @@ function requestReader(
     if (request) return request;
     throw new TypeError(
       `nestjs-locked: ${text} in the key of ${method.label} reads the request, and this call has none. ` +
-        `It was called by hand, or it is a field resolver and \`fieldResolverEnhancers\` lacks 'interceptors', or ${ASTRAY}`,
+        `It was called by hand, or it is a field resolver and \`fieldResolverEnhancers\` lacks 'interceptors', or ${REQUEST_HIDDEN}`,
     );
   };
-  if (head === 'ip') return { kind: 'ip', field: 'ip', read: (input) => clientAddress(requestOf(input).ip) };
+  if (head === 'ip') return { kind: 'ip', field: 'ip', read: (input) => addressOf(requestOf(input), method) };
   if (head === 'header') {
     const name = path.join('.').toLowerCase();
     return { kind: 'header', field: `header.${name}`, read: (input) => requestOf(input).headers?.[name] };
@@ -131,6 +128,15 @@ function requestReader(
       throw new UnauthorizedException(`${['user', ...path].join('.')} is missing: nobody is signed in`);
     },
   };
+}
+
+function addressOf({ ip, socket }: FrameworkRequest, { label }: DecoratedMethod): string | undefined {
+  // A client that has left has no address either, and that is no fault of the server's.
+  if (ip !== undefined || socket?.destroyed) return clientAddress(ip);
+  throw new TypeError(
+    `nestjs-locked: {ip} in the key of ${label} has no address to read, as on a Unix socket. ` +
+      "Have the proxy send X-Forwarded-For, and set Express's `trust proxy` or Fastify's `trustProxy`",
+  );
 }
 
 function argumentReader(
@@ -157,7 +163,7 @@ function fieldName(
   const { source, data } = argument;
   const steps = typeof data === 'string' ? [data, ...path] : path;
   if (source === 'other' || source === 'request') return steps.join('.') || 'A value in the request';
-  return [transportOf(handlerOf(method)) === 'http' ? source : 'payload', ...steps].join('.');
+  return [transportOf(method.handler) === 'http' ? source : 'payload', ...steps].join('.');
 }
 
 function locate(

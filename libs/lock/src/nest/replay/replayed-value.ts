@@ -1,7 +1,7 @@
-import type { Replay } from '../../recipes/idempotent/idempotent.js';
+import type { Answer } from '../../recipes/idempotent/call.js';
 
 /** A response has no value any more. Its body is the nearest thing, and is what interceptors see of a replay. */
-export function valueOf(outcome: { first: unknown } | { replay: Replay }): unknown {
+export function valueOf(outcome: Answer<unknown>): unknown {
   if ('first' in outcome) return outcome.first;
   if ('value' in outcome.replay) return outcome.replay.value;
   const { status, headers, body } = outcome.replay.response;

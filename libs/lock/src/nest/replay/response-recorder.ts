@@ -4,18 +4,7 @@ import type { ServerResponse } from 'node:http';
 import * as zlib from 'node:zlib';
 import { RESULT_MAX_BYTES, type SentResponse, TOO_LARGE } from '../../recipes/idempotent/kept-result.js';
 import type { HttpCall } from '../request/http-call.js';
-
-/** The headers that belong to the body. The others, such as cookies, belong to each request. */
-export const BODY_HEADERS = [
-  'cache-control',
-  'content-disposition',
-  'content-encoding',
-  'content-language',
-  'content-type',
-  'etag',
-  'last-modified',
-  'location',
-];
+import { BODY_HEADERS, headersIn } from './headers.js';
 
 const DECODERS = new Map([
   ['gzip', zlib.unzipSync],
@@ -58,8 +47,14 @@ export class ResponseRecorder {
     const [writeHead, write, end] = [raw.writeHead, raw.write, raw.end] as Method[];
     this.ended = new Promise((resolve) => {
       Object.assign(raw, {
-        writeHead: (...args: unknown[]) => (this.noteHead(args), writeHead.apply(raw, args)),
-        write: (...args: unknown[]) => (this.add(args), write.apply(raw, args)),
+        writeHead: (...args: unknown[]) => {
+          this.noteHead(args);
+          return writeHead.apply(raw, args);
+        },
+        write: (...args: unknown[]) => {
+          this.add(args);
+          return write.apply(raw, args);
+        },
         end: (...args: unknown[]) => {
           this.add(args);
           resolve(this.recording());
@@ -129,14 +124,4 @@ function ignoreLateAnswer(raw: ServerResponse): void {
     return raw;
   };
   Object.assign(raw, Object.fromEntries(SENDING_METHODS.map((name) => [name, ignore])));
-}
-
-/** The headers among the arguments of `writeHead`: an object, or a list of names and values in turn. */
-export function headersIn(args: unknown[]): [string, string | number | string[]][] {
-  const given = args.find((each) => typeof each === 'object') ?? {};
-  if (!Array.isArray(given)) return Object.entries(given).filter(([, value]) => value !== undefined);
-  const list = given as string[];
-  return list.flatMap((name, index) =>
-    index % 2 === 0 ? [[name, list[index + 1]] as [string, string]] : [],
-  );
 }

@@ -1,6 +1,6 @@
 import type { IncomingMessage } from 'node:http';
 import { finished } from 'node:stream';
-import type { StreamedInput } from '../../recipes/idempotent/idempotent.js';
+import type { StreamedInput } from '../../recipes/idempotent/call.js';
 import { BodyDigest } from './body-digest.js';
 
 const watched = new WeakMap<IncomingMessage, StreamedBody>();

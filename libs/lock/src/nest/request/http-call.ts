@@ -1,8 +1,9 @@
 import type { ServerResponse } from 'node:http';
 import { HttpException } from '@nestjs/common';
 import type { Cancel, Cancellation } from '../../core/cancellation.js';
-import { LockBusyError, LockUnavailableError, RateLimitError } from '../../core/errors.js';
+import { isRefusal } from '../../core/errors.js';
 import type { RateLimitResult } from '../../core/recipe-store.js';
+import { heldHead } from './event-stream.js';
 
 /** Express's response, or Fastify's reply. */
 export type FrameworkResponse = ServerResponse | { readonly raw: ServerResponse };
@@ -43,13 +44,15 @@ export class HttpCall implements Cancellation {
     raw.setHeader('X-RateLimit-Reset', Math.ceil(resetAfter / 1000));
   }
 
-  setRetryAfter(error: unknown): void {
-    const retries =
-      error instanceof LockBusyError ||
-      error instanceof LockUnavailableError ||
-      error instanceof RateLimitError;
-    if (retries && !this.raw.headersSent) {
+  /** The method starts. */
+  admit(): void {
+    heldHead(this.raw)?.send();
+  }
+
+  /** The request ends in `error`, unless a decorator or an interceptor tries again. */
+  refuse(error: unknown): void {
+    if (isRefusal(error) && !this.raw.headersSent)
       this.raw.setHeader('Retry-After', Math.max(Math.ceil(error.retryAfter / 1000), 1));
-    }
+    if (error instanceof HttpException) heldHead(this.raw)?.refuse(error);
   }
 }

@@ -3,6 +3,7 @@ import type { IncomingHttpHeaders } from 'node:http';
 import type { ExecutionContext } from '@nestjs/common';
 import { HttpCall } from './http-call.js';
 import { requestMethod } from '../nest-metadata.js';
+import { withUpgradeRequest } from './upgrade-request.js';
 
 /** What the requests of Express and Fastify have in common. */
 export interface FrameworkRequest {
@@ -11,6 +12,7 @@ export interface FrameworkRequest {
   readonly originalUrl?: string;
   readonly headers?: IncomingHttpHeaders;
   readonly ip?: string;
+  readonly socket?: { readonly destroyed: boolean };
   readonly user?: unknown;
   readonly params?: unknown;
   readonly query?: unknown;
@@ -25,11 +27,6 @@ export interface Incoming {
   readonly http?: HttpCall;
   /** Set once the limits that count requests have counted this one. Each function takes a count back. */
   readonly counted?: (() => void)[];
-  /**
-   * Another decorator on the way has hidden which request the call belongs to. There is then no `request`,
-   * and `http` and `counted` may be those of another call with the same arguments.
-   */
-  readonly astray?: boolean;
 }
 
 /** The guard and the interceptor may come from different builds of this package. */
@@ -48,7 +45,8 @@ export function incomingOf(context: ExecutionContext): Incoming {
     return { request: context.getArgByIndex(0), http: new HttpCall(context.getArgByIndex(1)), counted };
   }
   // Nest's GraphQL drivers put `req` in every context, also in one that the application makes.
-  return { request: context.getArgByIndex<{ req?: object } | undefined>(2)?.req, counted };
+  const request = context.getArgByIndex<{ req?: object } | undefined>(2)?.req;
+  return { request: request && withUpgradeRequest(request), counted };
 }
 
 export function noteCounted(context: ExecutionContext, counted: Incoming['counted']): void {

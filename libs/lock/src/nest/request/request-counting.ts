@@ -5,10 +5,10 @@ import type { FrameworkRequest } from './incoming.js';
 import type { KeyTemplate } from '../keys/key-template.js';
 import { hasGuards, type RouteArgument, transportOf } from '../nest-metadata.js';
 import { valueAt } from '../keys/placeholder.js';
-import { handlerOf, type HostedMethod } from '../decorators/rules.js';
+import type { HostedMethod } from '../decorators/policy.js';
 
 export function countsRequests(counts: unknown, { kinds }: KeyTemplate, method: HostedMethod): boolean {
-  const handler = handlerOf(method);
+  const { handler } = method;
   if (counts != null) {
     if (choice('counts', counts, ['requests', 'calls']) === 'calls') return false;
     if (!transportOf(handler)) fail("`counts: 'requests'` works only on an HTTP route or a GraphQL resolver");

@@ -1,10 +1,12 @@
 import { type CanActivate, type ExecutionContext, Inject, Injectable } from '@nestjs/common';
 import { ApplicationConfig } from '@nestjs/core';
-import { LockUnavailableError } from '../../core/errors.js';
+import { isRefusal } from '../../core/errors.js';
 import { type Injected, LOCK_MANAGER, MOCKED } from '../binding.js';
 import { incomingOf, noteCounted } from './incoming.js';
-import { methodRules, type RequestCounter } from '../decorators/rules.js';
+import { policiesOf, type Step } from '../decorators/policy.js';
 import { forTransport } from './transport-error.js';
+
+type RequestCounter = NonNullable<Step['countRequest']>;
 
 /** Applies the limits that count requests. A guard sees the route that the router chose, however its path was spelt. */
 @Injectable()
@@ -30,7 +32,7 @@ export class RequestLimitGuard implements CanActivate {
     const { manager } = this;
     return manager === MOCKED
       ? []
-      : methodRules(handler).flatMap((rule) => rule.prepare(manager, host).countRequest ?? []);
+      : policiesOf(handler).flatMap((policy) => policy.stepFor(manager, host).countRequest ?? []);
   }
 }
 
@@ -39,9 +41,9 @@ async function count(counters: RequestCounter[], context: ExecutionContext): Pro
   try {
     for (const counter of counters) counted.push(await counter(context));
   } catch (error) {
-    if (error instanceof LockUnavailableError) for (const takeBack of counted) takeBack();
+    if (isRefusal(error)) for (const takeBack of counted) takeBack();
     const { http } = incomingOf(context);
-    http?.setRetryAfter(error);
+    http?.refuse(error);
     throw http ? error : forTransport(error, context);
   }
   noteCounted(context, counted);

@@ -1,3 +1,4 @@
+import * as nest from '@nestjs/common';
 import type { ExecutionContext } from '@nestjs/common';
 import { LockError } from '../../core/errors.js';
 import { rpcException, wsException } from '../optional.cjs';
@@ -13,6 +14,9 @@ const GRPC_STATUS: Record<number, number | undefined> = {
   503: GRPC.UNAVAILABLE,
 };
 
+/** Nest exports no version. This pipe came with 12. */
+const IS_NEST_12 = 'StandardSchemaValidationPipe' in nest;
+
 interface GrpcMetadata {
   set(name: string, value: string): void;
   toHttp2Headers(): unknown;
@@ -26,8 +30,7 @@ export function forTransport(error: unknown, context: ExecutionContext): unknown
   const { message } = error;
   const code = error instanceof LockError ? error.code : 'BAD_REQUEST';
   const details = { code, ...('retryAfter' in error && { retryAfter: error.retryAfter }) };
-  // Nest's Apollo driver would replace the code of an error whose `response` has a status.
-  if (transport === 'graphql') return Object.assign(error, { response: message, extensions: details });
+  if (transport === 'graphql') return forGraphql(error, details);
   const Wrapper = transport === 'ws' ? wsException() : rpcException();
   if (!Wrapper) return error;
   const metadata = newGrpcMetadata(context);
@@ -35,6 +38,18 @@ export function forTransport(error: unknown, context: ExecutionContext): unknown
   metadata.set('lock-code', code);
   if ('retryAfter' in error) metadata.set('lock-retry-after', String(error.retryAfter));
   return new Wrapper({ code: GRPC_STATUS[error.getStatus()] ?? GRPC.INTERNAL, message, metadata });
+}
+
+/** Keeps Nest's Apollo driver from replacing our code with INTERNAL_SERVER_ERROR. */
+function forGraphql(error: nest.HttpException, extensions: object): object {
+  // Before Nest 12, the driver replaces the code of an error whose `response` has a status.
+  Object.assign(error, { response: error.message, extensions });
+  if (!IS_NEST_12) return error;
+  // Since then it does so for any HttpException. So the copy has all the same members, but extends only its base.
+  const copy = Object.create(Object.getPrototypeOf(nest.HttpException.prototype) as object) as object;
+  for (const from of [nest.HttpException.prototype, Object.getPrototypeOf(error) as object, error])
+    Object.defineProperties(copy, Object.getOwnPropertyDescriptors(from));
+  return Object.defineProperty(copy, 'stack', { value: error.stack });
 }
 
 /** The call's own metadata shows that it is gRPC, and gives the class without loading that package. */

@@ -10,161 +10,106 @@ import {
 import { channels } from '../../core/events.js';
 import type { HeldLock } from '../../core/held-lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
-import { type LockOptions, labelOf, resolveSettings, type Settings } from '../../core/options.js';
+import type { Settings } from '../../core/options.js';
 import type { ResultStore, Saved, StoredResult } from '../../core/result-store.js';
 import { DEFAULT_WAIT, OUT_OF_TOUCH, RETRY_LATER } from '../../core/time-limits.js';
-import { type Duration, finiteDuration, flag } from '../../core/values.js';
-import { decodeResult, encodeResult, type KeptResult } from './kept-result.js';
+import { awaitedBy, type Transaction } from '../../core/transaction.js';
 import { Poller } from '../poller.js';
-
-/** The options of `idempotent` and `@Idempotent`. */
-export interface IdempotentOptions<Fingerprint = unknown> extends Pick<LockOptions, 'ttl' | 'signal'> {
-  /** How long the result is remembered. Default 24 h. */
-  keep?: Duration;
-  /** How long a duplicate waits for the first run, before `LockBusyError`. Default 30 s. */
-  wait?: Duration;
-  /** What a duplicate must repeat, or `false` for nothing. */
-  fingerprint?: Fingerprint | false;
-  /** Signed-in users may get one another's results. Default `false`. */
-  shared?: boolean;
-  /** Names the call in events and metrics. */
-  label?: string;
-}
-
-export interface IdempotentTerms {
-  readonly settings: Settings;
-  readonly keep: number;
-  readonly shared: boolean;
-  readonly label: string;
-}
-
-/** The part of a fingerprint that is known only once the work has read it. */
-export interface StreamedInput {
-  /** Of what has been read, if anything. */
-  summary(): string | undefined;
-  /** Uses the input up. */
-  repeats(summary: string): Promise<boolean>;
-}
-
-export interface IdempotentCall<T> {
-  readonly terms: IdempotentTerms;
-  readonly key: string;
-  readonly fingerprint: string;
-  readonly streamed?: StreamedInput;
-  readonly cancellation?: Cancellation;
-  work(lock: HeldLock): Promise<T>;
-  /** What to remember, if not the value itself. The lock is held until this is known. A throw remembers nothing. */
-  remember?(value: T, lock: HeldLock): Promise<KeptResult>;
-}
-
-export type Replay = Exclude<KeptResult, { unkept: string }>;
-
-const NAMES = ['keep', 'wait', 'fingerprint', 'shared', 'ttl', 'signal', 'label'];
+import type { Answer, IdempotentCall, Replay } from './call.js';
+import { FirstRun } from './first-run.js';
+import { Flight } from './flight.js';
+import { decodeResult } from './kept-result.js';
 
 /** How often a call that waits for the lock looks for the result, since the lock can outlast its storing. */
 const LOOK_EVERY = 500;
 
-/** Ends with the key's result, or with nothing if the call that sought it failed. */
-type Flight = Promise<StoredResult | undefined>;
-
-/** An instance sends one call for each key to the lock. Its duplicates there wait for that call, not in Redis. */
 const flights = new WeakMap<LockManager, Map<string, Flight>>();
 
-export function resolveTerms(
-  manager: LockManager,
-  options: IdempotentOptions = {},
-  label: string,
-  wait = 30_000,
-): IdempotentTerms {
-  manager.results();
-  // A hold that ended while the work went on would let a duplicate run beside it.
-  const defaults = { ...manager.defaults, wait, maxHold: Infinity, reentrant: false };
-  return {
-    settings: resolveSettings(defaults, options, NAMES),
-    keep: finiteDuration('keep', options.keep ?? '24h', 1),
-    shared: flag('shared', options.shared ?? false),
-    label: labelOf(options, label),
-  };
-}
-
-/** Runs the work unless it has a remembered result. Gives what the work gave, or that result. */
-export async function idempotent<T>(
-  manager: LockManager,
-  call: IdempotentCall<T>,
-): Promise<{ first: T } | { replay: Replay }> {
-  const { key } = call;
-  const own = flights.get(manager) ?? new Map<string, Flight>();
-  flights.set(manager, own);
-  const caller = new Caller(manager, call);
-
-  await caller.look();
-  while (!caller.stored && !caller.ran) {
-    const flight = own.get(key);
-    if (flight) {
-      await caller.follow(flight);
-      continue;
-    }
-    const turn = caller.takeTurn().finally(() => own.delete(key));
-    const result = (): StoredResult | undefined => caller.stored;
-    own.set(key, turn.then(result, result));
-    await turn;
-  }
-  const { stored, ran } = caller;
-  if (ran && (!stored || stored.id === ran.id)) return { first: ran.value };
-  return { replay: await replay(stored!, call) };
+/**
+ * Runs the work unless it has a remembered result. Gives what the work gave, or that result.
+ * Inside a transaction, or on a route, the work's value comes before it is remembered.
+ */
+export function idempotent<T>(manager: LockManager, call: IdempotentCall<T>): Promise<Answer<T>> {
+  return new Promise((answer, fail) => {
+    new Caller(manager, call, answer).run().then(answer, fail);
+  });
 }
 
 /** One call's way to its key's result. */
 class Caller<T> {
-  stored: StoredResult | undefined;
+  private stored: StoredResult | undefined;
   /** Set once this call has done the work itself. */
-  ran: { id: string; value: T } | undefined;
+  private ran: FirstRun<T> | undefined;
   private readonly start = now();
   private readonly lockKey: string;
   private readonly cancellation: Cancellation | undefined;
+  private readonly transactions: readonly Transaction[];
 
   constructor(
     private readonly manager: LockManager,
     private readonly call: IdempotentCall<T>,
+    private readonly answerEarly: (answer: Answer<T>) => void,
   ) {
     const { signal } = call.terms.settings;
     this.lockKey = `idempotent:${call.key}`;
     this.cancellation = either(call.cancellation, signal && fromSignal(signal));
+    this.transactions = awaitedBy(call.policy, manager.transactions.open());
   }
 
-  async look(): Promise<void> {
+  async run(): Promise<Answer<T>> {
+    const { manager, call } = this;
+    const own = flights.get(manager) ?? new Map<string, Flight>();
+    flights.set(manager, own);
     this.stored = await this.read(false, this.cancellation);
+    while (!this.stored && !this.ran) {
+      const flight = own.get(call.key);
+      await (flight ? this.follow(flight) : this.lead(own));
+    }
+    const { stored, ran } = this;
+    if (ran?.failure) throw ran.failure.error;
+    if (ran && (!stored || stored.id === ran.id)) return { first: ran.value };
+    return { replay: await replay(stored!, call) };
   }
 
-  async follow(flight: Flight): Promise<void> {
+  private async follow(flight: Flight): Promise<void> {
     this.cancellation?.throwIfCancelled();
     let unwatch: (() => void) | undefined;
-    const landed: Flight = new Promise((resolve, reject) => {
+    const landed = new Promise<StoredResult | undefined | 'busy'>((resolve, reject) => {
       unwatch = this.cancellation?.watch(reject);
-      void flight.then(resolve);
+      void flight.resultFor(this.transactions).then(resolve);
     });
-    const outcome = await orAfter<Awaited<Flight> | 'busy'>(landed, this.waitLeft(), 'busy').finally(unwatch);
+    const outcome = await orAfter(landed, this.waitLeft(), 'busy').finally(unwatch);
     if (outcome === 'busy') throw this.busy();
     this.stored = outcome;
   }
 
   /** Queues for the lock, and runs the work under it unless a result turns up first. */
-  async takeTurn(): Promise<void> {
+  private async lead(own: Map<string, Flight>): Promise<void> {
+    const { key, terms } = this.call;
+    // A route's response still comes through the outer code, so that is followed in any case.
+    const flight = new Flight(
+      this.transactions.filter(({ outerCode }) => terms.settings.untilCommit || outerCode),
+    );
+    own.set(key, flight);
     const poller = new Poller(LOOK_EVERY, () => this.read(false));
-    const settings = { ...this.call.terms.settings, wait: this.waitLeft(), signal: undefined };
-    const cancellation = either(this.cancellation, poller.cancellation);
+    const settings = { ...terms.settings, wait: this.waitLeft(), signal: undefined };
     try {
-      await this.lock(settings, cancellation, (lock) => (poller.stop(), this.runUnlessDone(lock)));
+      await this.lock(settings, either(this.cancellation, poller.cancellation), (lock) => {
+        poller.stop();
+        return this.runUnlessDone(lock, flight);
+      });
     } catch (error) {
       this.stored ??= poller.found;
       // A call that only found the result has no need of the lock, whatever became of it.
       if (this.ran || !this.stored) throw error;
     } finally {
       poller.stop();
+      own.delete(key);
+      flight.land(this.stored);
     }
   }
 
-  private async runUnlessDone(lock: HeldLock): Promise<void> {
+  private async runUnlessDone(lock: HeldLock, flight: Flight): Promise<void> {
     const { call } = this;
     try {
       this.stored = await this.read(true, lock.cancellation);
@@ -176,13 +121,12 @@ class Caller<T> {
     }
     if (this.stored) return;
 
-    const value = await call.work(lock);
-    const id = this.manager.newId();
-    this.ran = { id, value };
+    const run = new FirstRun(this.manager, call, flight, lock, (first) => this.answerEarly({ first }));
+    await run.work();
+    this.ran = run;
     publish(call, 'run');
-    const body = encodeResult((await call.remember?.(value, lock)) ?? { value });
-    const summary = call.streamed?.summary();
-    const result = { id, fingerprint: summary ? `${call.fingerprint}+${summary}` : call.fingerprint, body };
+    const result = await run.result();
+    if (!result) return;
     const saved = await this.save(result, { wait: OUT_OF_TOUCH, lock }).catch(() => undefined);
     this.stored = saved?.result;
     if (saved?.replicated) return;
@@ -207,7 +151,7 @@ class Caller<T> {
     }
   }
 
-  private read(beforeRun: boolean, cancellation?: Cancellation): Flight {
+  private read(beforeRun: boolean, cancellation?: Cancellation): Promise<StoredResult | undefined> {
     const { manager, call } = this;
     const question = (expiresAt: number): ReturnType<ResultStore['read']> =>
       manager.results().read(call.key, beforeRun, expiresAt);

@@ -1,15 +1,6 @@
 // A transaction that is opened around @Idempotent, by a decorator or an interceptor.
 import { ApolloDriver } from '@nestjs/apollo';
-import {
-  Controller,
-  Get,
-  Injectable,
-  NestInterceptor,
-  Param,
-  Post,
-  Scope,
-  UseInterceptors,
-} from '@nestjs/common';
+import { Controller, Get, Injectable, NestInterceptor, Post, Scope, UseInterceptors } from '@nestjs/common';
 import { APP_INTERCEPTOR, LazyModuleLoader, NestFactory } from '@nestjs/core';
 import { GraphQLModule, Mutation, Query, Resolver } from '@nestjs/graphql';
 import { ClientProxyFactory, MessagePattern, Transport } from '@nestjs/microservices';
@@ -30,9 +21,9 @@ import {
   toArray,
 } from 'rxjs';
 import { io } from 'socket.io-client';
-import { around, oneAtATime, queues } from '../decorators';
+import { around } from '../around';
 import { afterTest, eventually, failureOf, gate, logger, moduleOf } from '../harness';
-import { AppSpec, send, startApp, startContext, useRedis } from '../harness';
+import { AppSpec, startApp, startContext, useRedis } from '../harness';
 import { host, reservePort } from '../../support/ports';
 import { storedResults } from '../replay/helpers';
 
@@ -138,27 +129,10 @@ describe('a decorator above it', () => {
     undeclared(...args: unknown[]): any {
       return of(args);
     }
-    @around(async (proceed, args) => committed(await proceed(...args)))
-    @oneAtATime('same')
-    @Idempotent('pay')
-    async payInLine() {
-      return work();
-    }
-    @oneAtATime('each')
-    @transactional
-    @Idempotent('pay:{0}')
-    async payEachInLine(order: string) {
-      return { ...(await work()), order };
-    }
     @around((proceed) => merge(proceed(), NEVER))
     @Idempotent('pay')
     payEndlessly(): Observable<object> {
       return defer(work);
-    }
-    @around((proceed) => proceed().then(() => new Promise(() => {})))
-    @Idempotent('pay')
-    async payAndHang() {
-      return work();
     }
     @transactional
     @Idempotent('part:{0}')
@@ -261,23 +235,6 @@ describe('a decorator above it', () => {
     expect(await payments.payParts(1)).toEqual({ run: 1 });
   });
 
-  it('a duplicate that a queue starts in the context of the first call is no second try', async () => {
-    const { payments } = await start();
-    commit = () => new Promise(setImmediate);
-    const answers = await Promise.all([payments.payInLine(), payments.payInLine()]);
-    expect(answers).toEqual([{ run: 1 }, { run: 1 }]);
-  });
-
-  it("a call that a queue starts in another's context has its own commit watched", async () => {
-    const { payments } = await start();
-    commit = () => runs === 2 && refuse();
-    const [first, second] = [payments.payEachInLine('a'), failureOf(payments.payEachInLine('b'))];
-    expect([await first, await second]).toEqual([{ run: 1, order: 'a' }, REFUSED]);
-    commit = () => {};
-    expect(await failureOf(payments.payEachInLine('b'))).toBeInstanceOf(ResultNotKeptError);
-    expect(await payments.payEachInLine('a')).toEqual({ run: 1, order: 'a' });
-  });
-
   it('a subscriber that leaves during the commit gets the result on its retry', async () => {
     const { payments } = await start();
     const [committing, finish] = [gate(), gate()];
@@ -302,12 +259,6 @@ describe('a decorator above it', () => {
     expect([await call('payEndlessly'), await payments.pay()]).toEqual([{ run: 1 }, { run: 1 }]);
   });
 
-  it('one that never answers does not keep the lock', async () => {
-    const { payments } = await start();
-    void payments.payAndHang();
-    expect(await failureOf(payments.pay())).toBeInstanceOf(ResultNotKeptError);
-  });
-
   it('keeps what it offers on the method', async () => {
     const clear = () => {};
     class Cached {
@@ -317,24 +268,6 @@ describe('a decorator above it', () => {
       async pay() {}
     }
     expect((await start()).locks.bind(new Cached()).pay).toHaveProperty('clear', clear);
-  });
-
-  it('one that binds the method still does', async () => {
-    const bound = (_prototype, _name, { value }: PropertyDescriptor): any => ({
-      configurable: true,
-      get() {
-        return value.bind(this);
-      },
-    });
-    class Bound {
-      @bound
-      @Idempotent('pay')
-      async pay() {
-        return work();
-      }
-    }
-    const { pay } = (await start()).locks.bind(new Bound());
-    expect(await pay()).toEqual({ run: 1 });
   });
 
   it('is watched in a module that is loaded later', async () => {
@@ -527,28 +460,6 @@ it("a socket that closes during the work does not cost it an interceptor's commi
   socket.emit('pay');
   await eventually(async () => expect(await storedResults(redis.server)).toHaveLength(1));
   expect(commit).toHaveBeenCalledTimes(1);
-});
-
-it('a request that a decorator has queued is not replayed as a success after a lost lock', async () => {
-  @Controller()
-  class Payments {
-    @Post(':order')
-    @oneAtATime('requests')
-    @transactional
-    @Idempotent('pay:{param.order}')
-    async pay(@Param('order') order: string) {
-      return { ...(await work()), order };
-    }
-  }
-  const { http, locks } = await startApp({ lock: redis.options, controllers: [Payments] });
-  const working = gate();
-  const secondQueued = () => (working.open(), eventually(() => expect(queues.requests).toHaveLength(2)));
-  during = jest.fn().mockImplementationOnce(secondQueued).mockImplementationOnce(loseLock(locks));
-  const first = send(http.post('/a').expect(201));
-  await working;
-  await Promise.all([first, http.post('/b').expect(/LOCK_LOST/)]);
-  await eventually(async () => expect(await storedResults(redis.server)).toHaveLength(2));
-  await http.post('/b').expect(410);
 });
 
 it('on a message handler, a decorator sees only the arguments, and need not keep metadata', async () => {

@@ -1,9 +1,9 @@
 import { Controller, Get, Injectable, Param, Req, Res, Scope, UseInterceptors } from '@nestjs/common';
 import { ExternalContextCreator } from '@nestjs/core';
-import { Locked, LockService, RateLimited } from 'nestjs-locked';
+import { Locked, LockInterceptor, LockService, RateLimited } from 'nestjs-locked';
 import { defer } from 'rxjs';
 import { interceptorsOf } from '../../../libs/lock/src/nest/nest-metadata';
-import { around } from '../decorators';
+import { around } from '../around';
 import { platforms, startApp } from '../harness';
 
 const KEY = 'tenant:{header.x-tenant}';
@@ -27,17 +27,18 @@ describe.each(platforms)('a decorated route on %s', (platform) => {
       }
     }
     await (await start([Orders])).get('/').expect(200, 'tenant:ann');
-    expect(interceptorsOf(Orders.prototype.find)).toEqual([own]);
+    expect(interceptorsOf(Orders.prototype.find).filter((each) => each instanceof LockInterceptor)).toEqual(
+      [],
+    );
     expect(own.intercept).toHaveBeenCalledTimes(1);
   });
 
-  it('shows pipes, other decorators, its key function and the method only the declared arguments', async () => {
+  it('shows pipes, its key function and the method only the declared arguments', async () => {
     const seen: unknown[][] = [];
-    const spied = around((proceed, args) => (seen.push(args), proceed(...args)));
     @Controller()
     class Orders {
       @Get(':id')
-      @spied
+      @around((proceed, args) => proceed(...args))
       @Locked((...args: unknown[]) => (seen.push(args), 'order'))
       async find(@Param('id') id: string, ...rest: unknown[]) {
         seen.push([id, ...rest]);
@@ -46,9 +47,9 @@ describe.each(platforms)('a decorated route on %s', (platform) => {
     const pipe = { transform: (value) => (seen.push([value]), value) };
     const { app, get } = await start([Orders], (made) => made.useGlobalPipes(pipe));
     await get('/7').expect(200);
-    expect(seen.splice(0).map((args) => args.map(String))).toEqual(Array(4).fill(['7']));
+    expect(seen.splice(0).map((args) => args.map(String))).toEqual(Array(3).fill(['7']));
     await app.get(Orders).find('7', 'by', 'hand');
-    expect(seen).toEqual(Array(3).fill(['7', 'by', 'hand']));
+    expect(seen).toEqual(Array(2).fill(['7', 'by', 'hand']));
   });
 
   it('has the request under a decorator that waits, adds an argument, or calls it from a stream', async () => {

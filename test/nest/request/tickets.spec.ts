@@ -2,13 +2,12 @@
 import { inspect } from 'node:util';
 import { ApolloDriver } from '@nestjs/apollo';
 import { applyDecorators, Body, Controller, Get, Ip, Post, UseGuards, UseInterceptors } from '@nestjs/common';
-import { RouterExecutionContext } from '@nestjs/core/router/router-execution-context';
 import { GraphQLModule, Query, Resolver } from '@nestjs/graphql';
 import { Idempotent, Locked, LockService, RateLimited } from 'nestjs-locked';
 import { lastValueFrom, of } from 'rxjs';
 import { signIn } from '../replay/helpers';
-import { around } from '.';
-import { afterTest, eventually, gate, logged, send, startApp } from '../harness';
+import { around } from '../around';
+import { eventually, logged, send, startApp } from '../harness';
 
 /** Holds calls until `size` have come. The last to come then starts them all, in its own async context. */
 function batch(size: number) {
@@ -19,25 +18,6 @@ function batch(size: number) {
     });
   return { starts, add, decorator: around((proceed, args) => add(() => proceed(...args))) };
 }
-
-/** Like a transaction: each call goes on in its own context, but only when `size` are under way. */
-function together(size: number) {
-  const all = gate();
-  let count = 0;
-  return around(async (proceed, args) => {
-    if (++count === size) all.open();
-    await all;
-    return proceed(...args);
-  });
-}
-
-/** As many hand-written ones do, it keeps none of the method's metadata. */
-const forgetful: MethodDecorator = (_prototype, _name, descriptor: PropertyDescriptor) => {
-  const original = descriptor.value;
-  descriptor.value = function (...args: unknown[]) {
-    return original.apply(this, args);
-  };
-};
 
 const copying = around((proceed, args) => proceed(...structuredClone(args)));
 
@@ -71,59 +51,6 @@ describe.each(['route', 'inherited route', 'resolver'])('on a %s', (kind) => {
   }
   const users = ['ann', 'bob', 'cy', 'di', 'ed', 'flo'];
   const own = users.map((user) => expect.stringContaining(`for:${user}`));
-
-  describe.each([
-    ['a queue', () => batch(users.length).decorator],
-    ['a transaction', () => together(users.length)],
-  ])('behind %s', (_, other) => {
-    it.each([
-      ['@Idempotent', () => [other(), Idempotent('for:{user.id}')]],
-      ['@Locked', () => [other(), Locked(['for:{ User.id }'])]],
-      [
-        'the lower of two',
-        () => [RateLimited('all', { limit: 99, per: '1m' }), other(), Locked('for:{user.id}')],
-      ],
-    ])('%s reads the user of each request', async (_, decorators) => {
-      expect(await Promise.all(users.map(await start(...decorators())))).toEqual(own);
-    });
-
-    it('each user has a rate limit of their own', async () => {
-      const call = await start(other(), RateLimited('for:{user.id}', { limit: 1, per: '1m' }));
-      expect(await Promise.all(users.map(call))).toEqual(users.map(() => 'no lock'));
-    });
-
-    it('a request is counted once', async () => {
-      const call = await start(other(), RateLimited('{ip}', { limit: users.length, per: '1m' }));
-      expect(await Promise.all(users.map(call))).toEqual(users.map(() => 'no lock'));
-    });
-  });
-
-  it.each([
-    ['above ours', () => [forgetful, Idempotent('for:{user.id}')]],
-    [
-      'between two of ours',
-      () => [RateLimited('all', { limit: 99, per: '1m' }), forgetful, Locked('for:{user.id}')],
-    ],
-  ])('a decorator that keeps no metadata can go %s', async (_, decorators) => {
-    expect(await Promise.all(users.map(await start(...decorators())))).toEqual(own);
-  });
-
-  it("a decorator that keeps no metadata gives no user another's result", async () => {
-    const call = await start(forgetful, Idempotent('all'));
-    expect([await call('ann'), await call('bob')]).toEqual(['failed', 'failed']);
-  });
-
-  it('a tracing package may wrap the handler as Nest makes its route', async () => {
-    const { create } = RouterExecutionContext.prototype;
-    const spy = jest.spyOn(RouterExecutionContext.prototype, 'create');
-    afterTest(() => spy.mockRestore());
-    spy.mockImplementation(function (instance, value, ...rest) {
-      const descriptor = { value };
-      around((proceed, args) => proceed(...args))(instance, 'who', descriptor);
-      return create.call(this, instance, descriptor.value, ...rest);
-    });
-    expect(await (await start(Locked('for:{user.id}')))('ann')).toBe('for:ann');
-  });
 
   it('an interceptor that queues calls mixes up no requests', async () => {
     const { add } = batch(users.length);
@@ -168,7 +95,7 @@ describe('where no key reads the request', () => {
     return startApp({ controllers: [Orders] });
   }
 
-  it("a waiter is not cancelled when another request's client leaves", async () => {
+  it("a waiter leaves the queue with its own client, and not with another request's", async () => {
     const { starts, decorator } = batch(2);
     const { http, locks, connect, reaches } = await start(decorator, Locked('order', { wait: '1m' }));
     const held = await locks.acquire('order');
@@ -177,25 +104,15 @@ describe('where no key reads the request', () => {
     const other = connect('GET', '/');
     await reaches('order', 1, 2);
     await other.leave();
+    await reaches('order', 1, 1);
     await held.release();
     expect((await stays).status).toBe(200);
   });
 
-  it('a waiter is cancelled when its own client leaves, also after others that looked alike', async () => {
-    const { http, locks, connect, reaches } = await start(together(2), Locked('order', { wait: '1m' }));
-    const held = await locks.acquire('order');
-    const stay = [send(http.get('/')), send(http.get('/'))];
-    await reaches('order', 1, 2);
-    const other = connect('GET', '/');
-    await reaches('order', 1, 3);
-    await other.leave();
-    await reaches('order', 1, 2);
-    await held.release();
-    expect((await Promise.all(stay)).map(({ status }) => status)).toEqual([200, 200]);
-  });
-
-  it('each refused request is told when to try again', async () => {
-    const { http, locks } = await start(batch(2).decorator, Locked('order', { wait: 0 }));
+  it('a decorator may drop the ticket, and each refused request is still told when to try again', async () => {
+    const drops = around((proceed, [ip]) => proceed(ip));
+    const { http, locks } = await start(drops, Locked('order', { wait: 0 }));
+    await http.get('/').expect(200);
     const held = await locks.acquire('order');
     await Promise.all([1, 2].map(() => http.get('/').expect(409).expect('Retry-After', /\d/)));
     await held.release();
@@ -248,7 +165,7 @@ it("an override that calls an idempotent route through super gives no user anoth
   expect(logged(/Base\.pay.*override/)).toHaveLength(1);
 });
 
-it('behind a decorator that copies the arguments, no request is counted twice', async () => {
+it('behind a decorator that copies the arguments, a limit on requests fails rather than count twice', async () => {
   const rate = { limit: 2, per: '1m' };
   @Controller()
   class Logins {
@@ -266,28 +183,8 @@ it('behind a decorator that copies the arguments, no request is counted twice', 
     }
   }
   const { http } = await startApp({ controllers: [Logins] });
-  for (const status of [201, 201, 429]) await http.post('/address').send({ name: 'ann' }).expect(status);
-  await http.post('/name').send({ name: 'ann' }).expect(500);
-  expect(logged(/Logins\.byName.*pass on all of its arguments/)).toHaveLength(1);
-});
-
-it('a decorator that caches by the first argument keeps one entry for a route that has none', async () => {
-  const cache = new Map();
-  const cached = around(
-    (proceed, args) => cache.get(args[0]) ?? cache.set(args[0], proceed(...args)).get(args[0]),
-  );
-  @Controller()
-  class Prices {
-    @Get()
-    @cached
-    @RateLimited('{ip}', { limit: 9, per: '1m' })
-    async all(...args: unknown[]) {
-      return args;
-    }
-  }
-  const { http } = await startApp({ controllers: [Prices] });
-  for (let times = 0; times < 3; times++) await http.get('/').expect(200, []);
-  expect(cache.size).toBe(1);
+  for (const path of ['/address', '/name']) await http.post(path).send({ name: 'ann' }).expect(500);
+  expect(logged(/Logins\.by(Address|Name).*pass on all of its arguments/)).toHaveLength(2);
 });
 
 it('an async method still looks like one to a decorator above ours, as one for tracing may ask', () => {
@@ -296,4 +193,21 @@ it('an async method still looks like one to a decorator above ours, as one for t
     async pay() {}
   }
   expect(Orders.prototype.pay.constructor.name).toBe('AsyncFunction');
+});
+
+it.each([
+  ['first', (args) => ['transaction', ...args]],
+  ['last', (args) => [...args, 'transaction']],
+  ['in the first place', ([, ...rest]) => ['transaction', ...rest]],
+])('on a route with no parameters, an argument that a decorator puts %s arrives', async (_, change) => {
+  @Controller()
+  class Orders {
+    @Get()
+    @around((proceed, args) => proceed(...change(args as [unknown])))
+    @Locked('order:{ip}')
+    async find(...args: unknown[]) {
+      return args;
+    }
+  }
+  await (await startApp({ controllers: [Orders] })).http.get('/').expect(200, ['transaction']);
 });

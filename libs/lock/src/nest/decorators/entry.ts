@@ -1,0 +1,39 @@
+// Makes sure that a wrapper of ours is outermost on each decorated method, above other people's decorators.
+// Only there is it certain which request a call belongs to, and only from there can their commit be seen.
+import { MetadataScanner } from '@nestjs/core';
+import { isOnlyHttpRoute, keepOwnArguments } from '../nest-metadata.js';
+import { interceptorEntry } from '../request/lock.interceptor.js';
+import { routeEntry } from '../request/route-entry.js';
+import { classPolicies, type DecoratedMethod, methodOf, policiesBelow } from './policy.js';
+import { defineMethod, wrap, wrapperOf } from './wrapper.js';
+
+/** For a class and those that it extends. Call it when every decorator has been applied, before Nest reads its routes. */
+export function addEntries(prototype: object | null | undefined): void {
+  if (!prototype || classPolicies(prototype).length === 0) return;
+  // An inherited route stays where it is. As a method of the subclass, Nest would match it before the others.
+  for (const name of new MetadataScanner().getAllMethodNames(prototype)) {
+    if (!Object.hasOwn(prototype, name)) continue;
+    keepOwnArguments(prototype, name);
+    addEntry(prototype, name);
+  }
+  addEntries(Object.getPrototypeOf(prototype) as object | null);
+}
+
+/** Start-up sees every controller, but not a provider that is loaded later or that a factory makes. */
+export function addEntrySoon(method: DecoratedMethod): void {
+  void Promise.resolve().then(() => {
+    if (!isOnlyHttpRoute(method.handler)) addEntry(method.prototype, method.name);
+  });
+}
+
+function addEntry(prototype: object, name: string | symbol): void {
+  const handler = methodOf(prototype, name);
+  const policies = handler ? policiesBelow(handler, prototype, name) : [];
+  if (!handler || policies.length === 0) return;
+  const wrapper = wrapperOf(handler) ?? wrapperOf(wrap(handler, policies, []))!;
+  if (wrapper.entry) return;
+  if (wrapper.self !== handler && !defineMethod(prototype, name, wrapper.self)) return;
+  wrapper.entry = isOnlyHttpRoute(handler)
+    ? routeEntry(prototype, name, policies[0])
+    : interceptorEntry(wrapper.self);
+}

@@ -1,0 +1,190 @@
+// One call, on its way through one wrapper's policies.
+import type { Cancellation } from '../../core/cancellation.js';
+import { isRefusal } from '../../core/errors.js';
+import type { LockManager } from '../../core/lock-manager.js';
+import type { OuterCode, Transaction } from '../../core/transaction.js';
+import { findManager, noManager } from '../binding.js';
+import { dropEvent, isListener } from '../jobs/listeners.js';
+import { isQueueWorker, putJobBack } from '../jobs/queue-worker.js';
+import { isEventStream, transportOf } from '../nest-metadata.js';
+import type { HttpCall } from '../request/http-call.js';
+import type { FrameworkRequest } from '../request/incoming.js';
+import { type Arrival, REQUEST_HIDDEN, withTicket } from '../request/ticket.js';
+import { joinOuterCode, runOuterCode, type WatchedCall } from '../transactions/outer-code.js';
+import { type Call, type DecoratedMethod, type Method, methodOf, policiesOf, type Policy } from './policy.js';
+import { deliver, returnsOf } from './return-value.js';
+
+/** What a call needs to know of its wrapper. */
+export interface Layer {
+  readonly method: DecoratedMethod;
+  /** In the written order. A wrapper that is only an entry has none. */
+  readonly policies: readonly Policy[];
+  /** The method itself, or someone else's wrapper around it. */
+  readonly inner: Method;
+  /** The policies of the wrappers that are below someone else's. */
+  readonly below: readonly Policy[];
+  readonly entry?: unknown;
+}
+
+/** Other people's decorators between two wrappers of ours, with the call in the upper one. */
+interface Between extends OuterCode {
+  readonly caller?: MethodCall;
+}
+
+/** Gives what the wrapper returns. */
+export function callMethod(layer: Layer, instance: object, arrival: Arrival): unknown {
+  const request = arrival.incoming?.request;
+  const policies = layer.policies.filter(
+    (policy) => !policy.onlyRequests || request || isRequestHidden(layer, policy, instance, arrival),
+  );
+  const manager = findManager(instance);
+  if (policies.length === 0) {
+    if (manager && layer.below.length > 0) return new MethodCall(manager, layer, instance, arrival).pass();
+    return layer.inner.apply(instance, arrival.args);
+  }
+  // Nest awaits a promise before it sends an event stream's headers, so a refusal can still reach the filters.
+  const awaited = layer.entry && arrival.incoming?.http && isEventStream(layer.method.handler);
+  return deliver(awaited ? 'promise' : returnsOf(layer.method), (subscription) => {
+    if (!manager) return Promise.reject(noManager(instance, layer.method.label));
+    const run = (): Promise<unknown> =>
+      new MethodCall(manager, layer, instance, arrival, subscription).run(policies);
+    // A decorator that queues calls may have started this one in another request's async context.
+    const { outerCode } = arrival;
+    return outerCode?.at(-1)?.open ? manager.transactions.withOuterCode(policies[0], outerCode, run) : run();
+  });
+}
+
+/** Whether a call that came with no request may have one all the same. Otherwise it was made by hand. */
+function isRequestHidden(layer: Layer, policy: Policy, instance: object, { incoming }: Arrival): boolean {
+  const handler = instance && methodOf(instance, layer.method.name);
+  if (!handler || !transportOf(handler)) return false;
+  // An override passes no request to `super`. It has its class's policies itself, so those are not missed.
+  if (!policiesOf(handler).includes(policy)) return !policy.onlyRequests;
+  // The entry sends a ticket with every call, so a decorator has dropped this one's.
+  return !incoming;
+}
+
+class MethodCall implements Call, WatchedCall {
+  readonly args: unknown[];
+  readonly request: FrameworkRequest | undefined;
+  readonly http: HttpCall | undefined;
+  readonly counted: boolean;
+  readonly cancellation: Cancellation | undefined;
+  readonly policy: Policy;
+  returned: Call['returned'];
+  failsJob = false;
+  answer: Promise<unknown> | undefined;
+  private readonly undos: (() => void)[] = [];
+  /** The innermost outer code around this wrapper. */
+  private readonly around: Transaction | undefined;
+  /** The method itself has started, so its call is no longer refused, whatever it throws. */
+  private started = false;
+  /** What a policy in a wrapper below has thrown. A decorator between may wrap that in an error of its own. */
+  private refusal: unknown;
+
+  constructor(
+    private readonly manager: LockManager,
+    private readonly layer: Layer,
+    readonly instance: object,
+    private readonly arrival: Arrival,
+    private readonly subscription?: Cancellation,
+  ) {
+    const { request, http, counted = [] } = arrival.incoming ?? {};
+    this.args = arrival.args;
+    this.request = request;
+    this.http = http;
+    this.counted = counted.length > 0;
+    this.cancellation = http ?? subscription;
+    this.policy = layer.policies[0] ?? layer.below[0];
+    if (layer.entry && this.counted) this.onRefusal(() => counted.splice(0).forEach((undo) => undo()));
+    this.around = joinOuterCode(manager, this.policy, this);
+  }
+
+  get unstoppable(): boolean {
+    return this.started || !this.subscription;
+  }
+
+  /** The call in our wrapper above, while someone else's decorator between is still running. */
+  private get above(): MethodCall | undefined {
+    return this.around?.open ? (this.around.outerCode as Between).caller : undefined;
+  }
+
+  onRefusal(undo: () => void): void {
+    this.undos.push(undo);
+  }
+
+  run(policies: readonly Policy[]): Promise<unknown> {
+    return (this.answer = this.runPolicies(policies));
+  }
+
+  /** For an entry with no policies, which gives just what the decorator below it gives. */
+  pass(): unknown {
+    return this.callDecorator((error) => this.fail(error));
+  }
+
+  private async runPolicies(policies: readonly Policy[]): Promise<unknown> {
+    const runFrom = (index: number): unknown => {
+      const policy = policies.at(index);
+      if (!policy) return this.layer.below.length > 0 ? this.callDecorator() : this.startMethod();
+      const step = policy.stepFor(this.manager, this.instance.constructor);
+      if (step.needsRequest && !this.request) this.refuseIfHidden(policy);
+      return step.run(this, () => runFrom(index + 1));
+    };
+    try {
+      return await runFrom(0);
+    } catch (error) {
+      return this.fail(error);
+    }
+  }
+
+  private refuseIfHidden(policy: Policy): void {
+    if (!isRequestHidden(this.layer, policy, this.instance, this.arrival)) return;
+    const decorator = `@${policy.name} on ${policy.method.label}`;
+    throw new TypeError(`nestjs-locked: ${decorator} needs the request, but ${REQUEST_HIDDEN}`);
+  }
+
+  private callDecorator(onError?: (error: unknown) => Promise<unknown>): unknown {
+    const { inner, below } = this.layer;
+    const between: Between = { policies: below, caller: this };
+    const { manager, args, arrival } = this;
+    const call = (): unknown => {
+      const outerCode = manager.transactions.outerCodeOf(below[0]);
+      return inner.apply(this.instance, withTicket({ args, incoming: arrival.incoming, outerCode }));
+    };
+    return runOuterCode(manager, between, call, onError);
+  }
+
+  private startMethod(): unknown {
+    this.markStarted();
+    const method = (): unknown => this.layer.inner.apply(this.instance, this.args);
+    // What the method calls is no part of the code around it.
+    return this.around ? this.manager.transactions.withOuterCode(this.policy, [], method) : method();
+  }
+
+  private markStarted(): void {
+    this.started = true;
+    // The request's counts now stay, whatever becomes of a second try.
+    this.arrival.incoming?.counted?.splice(0);
+    this.http?.admit();
+    this.above?.markStarted();
+  }
+
+  /** Undoes the policies that a refusal has passed, and gives the error the form that the caller needs. */
+  private async fail(error: unknown): Promise<unknown> {
+    const { manager, args, above } = this;
+    const refusal = this.started ? undefined : (this.refusal ?? error);
+    if (isRefusal(refusal)) for (const undo of this.undos.splice(0)) undo();
+    this.http?.refuse(error);
+    if (above) {
+      // The outermost call decides, since a decorator between may try again.
+      above.refusal = refusal;
+      above.failsJob = this.failsJob;
+      throw error;
+    }
+    const method = { ...this.layer.method, host: this.instance.constructor };
+    if (isListener(method)) return dropEvent(manager, method, args[0], error, refusal);
+    if (isQueueWorker(method) && isRefusal(refusal) && !this.failsJob)
+      await putJobBack(manager, method, args[0], refusal);
+    throw error;
+  }
+}

@@ -1,0 +1,38 @@
+// How an HTTP route's outermost wrapper gets its request. Any interceptor costs a request more than its lock does,
+// so Nest is asked to pass the request as one more argument, which no pipe sees.
+import type { CanActivate, ExecutionContext } from '@nestjs/common';
+import { policiesOf, type Policy } from '../decorators/policy.js';
+import { addRequestArgument, isEventStream } from '../nest-metadata.js';
+import { holdHead } from './event-stream.js';
+import { incomingOf, isRoute } from './incoming.js';
+import type { Entry } from './ticket.js';
+
+/** The guard and the route's wrapper may come from different builds of this package. */
+const CONTEXT = Symbol.for('nestjs-locked.context');
+
+type Noted = { [CONTEXT]?: ExecutionContext } | undefined;
+
+/** A global guard that leads from a request to its response, as Fastify's own request does not. */
+export const noteContext: CanActivate = {
+  canActivate(context) {
+    const policies = policiesOf(context.getHandler());
+    if (policies.length === 0 || !isRoute(context)) return true;
+    Object.defineProperty(context.getArgByIndex(0), CONTEXT, { value: context, configurable: true });
+    const { raw } = incomingOf(context).http!;
+    for (const policy of policies) policy.watchRequest?.(raw.req);
+    if (isEventStream(context.getHandler())) holdHead(raw);
+    return true;
+  },
+};
+
+/** `policy` is any of the route's. */
+export function routeEntry(prototype: object, name: string | symbol, policy: Policy): Entry {
+  const { index, declared } = addRequestArgument(prototype, name);
+  return (args, proceed) => {
+    const context = (args[index] as Noted)?.[CONTEXT];
+    // A call by hand may have another route's request in that place.
+    if (!context || !policiesOf(context.getHandler()).includes(policy))
+      return proceed({ args, incoming: {} });
+    return proceed({ args: args.slice(0, declared), incoming: incomingOf(context) });
+  };
+}

@@ -1,0 +1,56 @@
+// Puts an interceptor of ours around other people's, so that locks and results wait for them (see outer-code.ts).
+import type { NestInterceptor } from '@nestjs/common';
+import { type ApplicationConfig, MetadataScanner } from '@nestjs/core';
+import { catchError, throwError } from 'rxjs';
+import type { LockManager } from '../../core/lock-manager.js';
+import { classPolicies, policiesOf, type Policy } from '../decorators/policy.js';
+import { interceptorsOf, isEventStream, setInterceptors } from '../nest-metadata.js';
+import { isLockInterceptor } from '../request/lock.interceptor.js';
+import { forTransport } from '../request/transport-error.js';
+import { runInterceptors } from './outer-code.js';
+
+function awaitCommit(policies: readonly Policy[]): boolean {
+  return policies.some(({ awaitsCommit }) => awaitsCommit);
+}
+
+class CommitInterceptor {
+  constructor(private readonly manager: LockManager) {}
+
+  readonly intercept: NestInterceptor['intercept'] = (context, next) => {
+    const handler = context.getHandler();
+    const policies = policiesOf(handler);
+    if (!awaitCommit(policies)) return next.handle();
+    // An event stream ends when its client leaves.
+    return runInterceptors(this.manager, { policies }, () => next.handle(), !isEventStream(handler)).pipe(
+      catchError((error) => throwError(() => forTransport(error, context))),
+    );
+  };
+}
+
+/** Goes before each list of other people's interceptors. Call it before Nest reads them. */
+export function watchInterceptors(
+  manager: LockManager,
+  types: { prototype: object }[],
+  config: ApplicationConfig,
+): void {
+  const concerned = types.filter(({ prototype }) => awaitCommit(classPolicies(prototype)));
+  if (concerned.length === 0) return;
+  const ours = new CommitInterceptor(manager);
+  for (const type of concerned) {
+    const methods = new MetadataScanner()
+      .getAllMethodNames(type.prototype)
+      .map((name) => Reflect.get(type.prototype, name) as object)
+      .filter((method) => awaitCommit(policiesOf(method)));
+    for (const target of [type, ...methods]) {
+      const others = interceptorsOf(target).filter((each) => !(each instanceof CommitInterceptor));
+      if (!others.every(isLockInterceptor)) setInterceptors(target, [ours, ...others]);
+    }
+  }
+  // Any interceptor slows every route. So ours has no `intercept`, and Nest skips it, unless another is added.
+  config.addGlobalInterceptor({
+    get intercept() {
+      const others = config.getGlobalInterceptors().length - 1 + config.getGlobalRequestInterceptors().length;
+      return others > 0 ? ours.intercept : undefined;
+    },
+  } as NestInterceptor);
+}

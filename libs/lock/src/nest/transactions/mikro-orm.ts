@@ -1,0 +1,98 @@
+// Follows MikroORM's transactions through its event subscribers.
+import { Alarm } from '../../core/clock.js';
+import type { LockManager } from '../../core/lock-manager.js';
+import { RETRY_LATER } from '../../core/time-limits.js';
+import { Transaction } from '../../core/transaction.js';
+
+/** The driver's transaction: Knex's in version 6, and Kysely's in 7. */
+interface DriverTransaction {
+  readonly isRolledBack?: boolean;
+  readonly parentTransaction?: DriverTransaction;
+  readonly executionPromise?: Promise<unknown>;
+  on?(event: 'query', listener: (query: { sql: string }) => void): void;
+}
+
+interface EventManager {
+  registerSubscriber(subscriber: object): void;
+  getSubscribers(): Iterable<object>;
+}
+
+export interface EntityManager {
+  getContext(validate: false): EntityManager;
+  getEventManager(): EventManager;
+  getTransactionContext(): DriverTransaction | undefined;
+}
+
+interface TransactionEvent {
+  readonly em: EntityManager;
+  readonly transaction: DriverTransaction;
+  /** Set where a flush has opened the transaction, which then runs none of the application's code. */
+  readonly uow?: object;
+}
+
+/** A subscriber to nothing. Each transaction's entity manager copies those of the one around it, and so lists them. */
+class Marker {
+  constructor(readonly transaction: Transaction) {}
+}
+
+export function watchMikroOrm(manager: LockManager, root: EntityManager): void {
+  const transactions = new WeakMap<DriverTransaction, Transaction>();
+
+  root.getEventManager().registerSubscriber({
+    afterTransactionStart({ em, transaction: driver, uow }: TransactionEvent) {
+      if (uow) return;
+      const transaction = manager.transactions.begin();
+      transactions.set(driver, transaction);
+      // After `em.begin()` the event manager is still the one that all requests share.
+      if (em.getEventManager() !== root.getEventManager())
+        em.getEventManager().registerSubscriber(new Marker(transaction));
+    },
+    beforeTransactionCommit({ transaction: driver }: TransactionEvent) {
+      const transaction = transactions.get(driver);
+      if (transaction && 'isRolledBack' in driver) watchForSilentRollback(driver, transaction);
+    },
+    afterTransactionCommit: (event: TransactionEvent) =>
+      transactions.get(event.transaction)?.end('committed'),
+    // Not the event after it, which never comes if the connection is dead.
+    beforeTransactionRollback: (event: TransactionEvent) =>
+      transactions.get(event.transaction)?.end('failed'),
+  });
+
+  /** A driver's transaction and, in version 6, those that it is a savepoint of. */
+  function withParents(driver: DriverTransaction | undefined): Transaction[] {
+    if (!driver) return [];
+    const parents = withParents(driver.parentTransaction);
+    if (driver.parentTransaction && !transactions.has(driver))
+      transactions.set(driver, knexSavepoint(driver));
+    const own = transactions.get(driver);
+    return own ? [...parents, own] : parents;
+  }
+
+  manager.transactions.addSource(() => {
+    const em = root.getContext(false);
+    const markers = [...em.getEventManager().getSubscribers()].filter((each) => each instanceof Marker);
+    return new Set([
+      ...markers.map(({ transaction }) => transaction),
+      ...withParents(em.getTransactionContext()),
+    ]);
+  });
+}
+
+/** Version 6 has no events for a savepoint. Its last statement shows how it ended. */
+function knexSavepoint(driver: DriverTransaction): Transaction {
+  const transaction = new Transaction();
+  let last = '';
+  driver.on?.('query', ({ sql }) => (last = sql));
+  const end = (): unknown => transaction.end(/^release/i.test(last) ? 'committed' : 'failed');
+  void driver.executionPromise?.then(end, () => transaction.end('failed'));
+  return transaction;
+}
+
+/** Version 7 has no event for a commit that the database answers with a rollback. */
+function watchForSilentRollback(driver: DriverTransaction, transaction: Transaction): void {
+  const check = new Alarm(() => {
+    if (driver.isRolledBack) void transaction.end('failed');
+    else check.in(RETRY_LATER);
+  }, false).in(RETRY_LATER);
+  void transaction.ended.then(() => check.clear());
+}

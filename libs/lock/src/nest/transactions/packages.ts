@@ -1,0 +1,26 @@
+// Finds @nestjs-cls/transactional and MikroORM among the application's providers. They are known by their shape, so
+// they need not be installed, and it does not matter how they were loaded.
+import type { LockManager } from '../../core/lock-manager.js';
+import { type TransactionHost, watchTransactionHost } from './cls.js';
+import { type EntityManager, watchMikroOrm } from './mikro-orm.js';
+
+/** Hosts and ORMs. The providers can be looked through more than once. */
+const watched = new WeakMap<object, LockManager>();
+
+export function watchTransactions(manager: LockManager, instances: object[]): void {
+  const isNew = (found: object): boolean =>
+    watched.get(found) !== manager && Boolean(watched.set(found, manager));
+  for (const instance of instances) {
+    if (has<TransactionHost>(instance, 'withTransaction', 'isTransactionActive') && isNew(instance))
+      watchTransactionHost(manager, instance);
+    const em: unknown = Object.getOwnPropertyDescriptor(instance, 'em')?.value ?? instance;
+    if (has<EntityManager>(em, 'getEventManager', 'getTransactionContext') && isNew(em.getEventManager()))
+      watchMikroOrm(manager, em);
+  }
+}
+
+/** Asks the prototype, since a provider may be a proxy that has every property. */
+function has<T>(instance: unknown, ...methods: (keyof T)[]): instance is T {
+  const prototype = (Object.getPrototypeOf(instance) ?? {}) as object;
+  return methods.every((name) => name in prototype);
+}

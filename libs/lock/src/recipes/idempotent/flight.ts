@@ -1,0 +1,77 @@
+import { haveEnded, stillOpen, Transaction } from '../../core/transaction.js';
+import type { StoredResult } from '../../core/result-store.js';
+
+/** `'rolledBack'`: the innermost database transaction was, which proves that the work's writes are undone. */
+export type Verdict = 'committed' | 'rolledBack' | 'failed';
+
+/**
+ * The one call that an instance sends to the lock for a key. Its duplicates there wait for this, and not in Redis.
+ * It also follows the transactions around that call, since its result stands only if they commit.
+ */
+export class Flight {
+  /** Ends with the key's result, or with nothing if the call failed. */
+  readonly result: Promise<StoredResult | undefined>;
+  land!: (result: StoredResult | undefined) => void;
+  /** Some outer code has given up on the call, or has made it again, while its work was running. */
+  abandoned = false;
+  private readonly returned: Promise<() => StoredResult>;
+  private announceReturn!: (pending: () => StoredResult) => void;
+  private hasReturned = false;
+  /** Each transaction, innermost first, and its outcome for this call. A second try fails outer code for it alone. */
+  private readonly outcomes = new Map<Transaction, Transaction>();
+
+  /** `transactions` are those that the result waits for, outermost first. */
+  constructor(transactions: readonly Transaction[]) {
+    this.result = new Promise((resolve) => (this.land = resolve));
+    this.returned = new Promise((resolve) => (this.announceReturn = resolve));
+    for (const transaction of transactions.toReversed()) {
+      const own = transaction.outerCode ? new Transaction() : transaction;
+      if (own !== transaction) void transaction.ended.then((outcome) => own.end(outcome));
+      this.outcomes.set(transaction, own);
+    }
+  }
+
+  /** The work has returned. Gives the transactions that can still undo it, outermost first. */
+  workReturned(pending: () => StoredResult): Transaction[] {
+    // Outer code that ended during the work was a timeout. The work is done all the same, and the retry needs it.
+    this.leave([...this.outcomes.keys()].filter(({ outerCode, open }) => outerCode && !open));
+    this.hasReturned = true;
+    this.announceReturn(pending);
+    return [...this.outcomes.keys()].reverse();
+  }
+
+  async verdict(): Promise<Verdict> {
+    const innermost = [...this.outcomes.keys()].find(({ outerCode }) => !outerCode);
+    for (const [transaction, { ended }] of this.outcomes)
+      if ((await ended) !== 'committed') return transaction === innermost ? 'rolledBack' : 'failed';
+    return 'committed';
+  }
+
+  /** Does not wait for a transaction that is still open. One in middleware ends only after the response has. */
+  async whenStored(): Promise<void> {
+    if (await haveEnded([...this.outcomes.keys()])) await this.result;
+  }
+
+  /** For a duplicate inside `around`. Waiting for a transaction that it is inside itself would never end. */
+  async resultFor(around: readonly Transaction[]): Promise<StoredResult | undefined> {
+    const shared = stillOpen(around).filter((transaction) => this.outcomes.has(transaction));
+    if (shared.length === 0) return this.result;
+    // Outer code that tries again during the work waits for that try, which waits for this call's result.
+    if (!this.hasReturned) this.leave(shared.filter(({ outerCode }) => outerCode));
+    const pending = await Promise.race([this.returned, this.result.then(() => undefined)]);
+    for (const [transaction, own] of pending ? this.outcomes : []) {
+      if (shared.includes(transaction) && transaction.open) {
+        if (!transaction.outerCode) return pending!();
+        // What made the outer code try again may have been a rollback.
+        void own.end('failed');
+      }
+      if ((await own.ended) !== 'committed') break;
+    }
+    return this.result;
+  }
+
+  private leave(outerCode: Transaction[]): void {
+    for (const transaction of outerCode) this.outcomes.delete(transaction);
+    this.abandoned ||= outerCode.length > 0;
+  }
+}

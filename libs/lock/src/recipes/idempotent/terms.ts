@@ -1,0 +1,61 @@
+import type { LockManager } from '../../core/lock-manager.js';
+import { labelOf, type LockOptions, resolveSettings, type Settings } from '../../core/options.js';
+import { choice, type Duration, finiteDuration, flag } from '../../core/values.js';
+
+/** The options of `idempotent` and `@Idempotent`. */
+export interface IdempotentOptions<Fingerprint = unknown> extends Pick<LockOptions, 'ttl' | 'signal'> {
+  /** How long the result is remembered. Default 24 h. */
+  keep?: Duration;
+  /** How long a duplicate waits for the first run, before `LockBusyError`. Default 30 s. */
+  wait?: Duration;
+  /** What a duplicate must repeat, or `false` for nothing. */
+  fingerprint?: Fingerprint | false;
+  /** Signed-in users may get one another's results. Default `false`. */
+  shared?: boolean;
+  /** `false` remembers the result at once, whatever becomes of the transaction around the call. Default `true`. */
+  untilCommit?: boolean;
+  /** When the transaction around the call is rolled back, duplicates get 410 (the default), or run the work again. */
+  onRollback?: 'throw' | 'rerun';
+  /** Names the call in events and metrics. */
+  label?: string;
+}
+
+export interface IdempotentTerms {
+  readonly settings: Settings;
+  readonly keep: number;
+  readonly shared: boolean;
+  readonly reruns: boolean;
+  readonly label: string;
+}
+
+export const DUPLICATE_WAIT = 30_000;
+
+const NAMES = [
+  'keep',
+  'wait',
+  'fingerprint',
+  'shared',
+  'untilCommit',
+  'onRollback',
+  'ttl',
+  'signal',
+  'label',
+];
+
+export function resolveTerms(
+  manager: LockManager,
+  options: IdempotentOptions = {},
+  label: string,
+  wait = DUPLICATE_WAIT,
+): IdempotentTerms {
+  manager.results();
+  // A hold that ended while the work went on would let a duplicate run beside it.
+  const defaults = { ...manager.defaults, wait, maxHold: Infinity, reentrant: false };
+  return {
+    settings: resolveSettings(defaults, options, NAMES),
+    keep: finiteDuration('keep', options.keep ?? '24h', 1),
+    shared: flag('shared', options.shared ?? false),
+    reruns: choice('onRollback', options.onRollback ?? 'throw', ['throw', 'rerun']) === 'rerun',
+    label: labelOf(options, label),
+  };
+}
