@@ -1,19 +1,19 @@
 // What every measured process shares: its link to the runner, its Redis client and its meters.
 import { Session } from 'node:inspector/promises';
-import { Cluster, Redis } from 'ioredis';
+import { Cluster, Command, Redis } from 'ioredis';
 
 // Redis's own counters include the commands that scripts run, so requests are counted on this side.
 let requests = 0;
-let lastCommand;
-const { sendCommand } = Redis.prototype;
-Redis.prototype.sendCommand = function (command, stream) {
+let lastPromise;
+const { toWritable } = Command.prototype;
+Command.prototype.toWritable = function (socket) {
   requests++;
-  lastCommand = command;
-  return sendCommand.call(this, command, stream);
+  lastPromise = this.promise;
+  return toWritable.call(this, socket);
 };
 
 /** Settles when Redis has answered the latest request of this process. */
-export const lastReply = () => lastCommand.promise;
+export const lastReply = () => lastPromise;
 
 export async function connect({ port, cluster }) {
   const address = { host: '127.0.0.1', port };

@@ -1,6 +1,6 @@
 // The growth loads for what stays in Redis after its call. Under volatile-lru the library has to delete it.
 import { setTimeout as sleep } from 'node:timers/promises';
-import { Redis } from 'ioredis';
+import { Command, Redis } from 'ioredis';
 import { openLocks } from '../contenders.mjs';
 import { costOn, pool, redisCpu } from './cost.mjs';
 import { connect, serve } from './serve.mjs';
@@ -12,16 +12,31 @@ let redis;
 let longest = 0;
 
 // Redis times a script by the wall clock, which runs on while it waits for a core. Its CPU time does not.
-const { sendCommand } = Redis.prototype;
-Redis.prototype.sendCommand = function (command, stream) {
-  if (command.name !== 'evalsha') return sendCommand.call(this, command, stream);
-  const before = redisCpu(this);
-  const reply = sendCommand.call(this, command, stream);
-  Promise.all([before, redisCpu(this)]).then(
-    ([from, to]) => (longest = Math.max(longest, to - from)),
-    () => {},
-  );
-  return reply;
+// So that is read before and after each script call, on the call's own connection.
+const clients = new Set();
+const { connect: connectClient } = Redis.prototype;
+Redis.prototype.connect = function (callback) {
+  clients.add(this);
+  return connectClient.call(this, callback);
+};
+
+let endMeasurement = () => {};
+const { toWritable } = Command.prototype;
+Command.prototype.toWritable = function (socket) {
+  if (this.name === 'evalsha') {
+    endMeasurement();
+    const client = [...clients].find(({ stream }) => stream === socket);
+    const before = redisCpu(client);
+    endMeasurement = () => {
+      endMeasurement = () => {};
+      Promise.all([before, redisCpu(client)]).then(
+        ([from, to]) => (longest = Math.max(longest, to - from)),
+        () => {},
+      );
+    };
+    queueMicrotask(() => endMeasurement());
+  }
+  return toWritable.call(this, socket);
 };
 
 const usedMemory = async () => Number(/used_memory:(\d+)/.exec(await redis.info('memory'))[1]);

@@ -2,18 +2,21 @@ import { randomBytes } from 'node:crypto';
 import { hostname } from 'node:os';
 import { ClaimIndex } from './claim-index.js';
 import { now, sleep } from './clock.js';
-import type { Lease, LeaseTable } from './lease.js';
+import type { EndedLease, Lease, LeaseTable } from './lease.js';
 import type { Log } from './log.js';
 import type { Note } from './note.js';
 import type { LockStore } from './recipe-store.js';
 import { Scheduler } from './scheduler.js';
 import type { Claim, Instance } from './store.js';
-import { GRACE, OUT_OF_TOUCH, RETRY_LATER } from './time-limits.js';
+import { DEFAULT_WAIT, GRACE, OUT_OF_TOUCH, RETRY_LATER } from './time-limits.js';
 import { Transactions } from './transaction.js';
 import { TransactionClaims } from './transaction-claims.js';
 import type { Waiter, WaitQueue } from './wait-queue.js';
 
-/** This instance's waiters and holders. It brings them the store's news, and takes them out of the store. */
+/** How many ended fixed leases an instance remembers. The oldest are forgotten first. */
+const ENDED_MAX = 10_000;
+
+/** This instance's waiters and holders. It passes the store's wake-ups on to them, and takes them out of the store. */
 export class ClaimTable implements Instance, LeaseTable {
   readonly id = randomBytes(9).toString('hex');
   readonly owner = `${hostname().replace(/\s/g, '_')}:${process.pid}`;
@@ -33,6 +36,11 @@ export class ClaimTable implements Instance, LeaseTable {
   /** Which new claims shutdown still allows. */
   admits: 'all' | 'nested' | 'none' = 'all';
   closed = false;
+  /**
+   * The fixed leases that this instance has ended. A snapshot or a replica may bring one back, and no holder would
+   * then take it out, so they are ended again after a loss of data.
+   */
+  private readonly ended = new Set<EndedLease>();
   private serial = 0;
   private longest: number;
   private longestUntil = Infinity;
@@ -63,6 +71,11 @@ export class ClaimTable implements Instance, LeaseTable {
     this.holders.delete(lease);
   }
 
+  rememberEnd(lease: EndedLease): void {
+    this.ended.add(lease);
+    if (this.ended.size > ENDED_MAX) this.ended.delete(this.ended.values().next().value!);
+  }
+
   /** Called before asking for a lease, since other instances must know how long to wait for this one. */
   expectLease(span: number): void {
     if (span < this.longest || span <= this.defaultTtl) return;
@@ -90,7 +103,7 @@ export class ClaimTable implements Instance, LeaseTable {
     // On a quorum, each try of a waiter has the waiter's id and `/…`.
     if (this.waiters.get(id.replace(/\/[^/]*$/, ''))) return;
     // The store missed or forgot this claim's end, and others would wait out its lease.
-    this.withdraw({ key, id, limit: 1, ttl: 0, fixed: false, active: false });
+    this.withdraw(endedClaim(key, id));
   }
 
   revoked(id: string, why = 'it was released by force'): void {
@@ -112,12 +125,23 @@ export class ClaimTable implements Instance, LeaseTable {
   }
 
   recovered(): void {
-    // A renewal tells whoever came back too late, or turns out to be one holder too many.
+    // A renewal shows whether a holder came back too late, or is one too many for its lock.
     for (const lease of this.holders.values()) lease.renewNow();
+    for (const lease of this.ended) {
+      if (now() < lease.until) void this.endAgain(lease);
+      else this.ended.delete(lease);
+    }
   }
 
   withdraw(claim: Claim): void {
     if (!this.holders.get(claim.id)) void this.keepReleasing(claim);
+  }
+
+  private async endAgain({ key, id, byPublicId }: EndedLease): Promise<void> {
+    for (const end = now() + DEFAULT_WAIT; !this.closed && now() < end; await sleep(RETRY_LATER)) {
+      const reply = await (byPublicId ? this.store.evict(key, id) : this.store.release(endedClaim(key, id)));
+      if (reply.status !== 'unavailable') return;
+    }
   }
 
   /** Tries until the store answers, or the claim would have ended by itself. Nobody waits for it but shutdown. */
@@ -129,4 +153,9 @@ export class ClaimTable implements Instance, LeaseTable {
     }
     this.releasing--;
   }
+}
+
+/** Enough of a claim to take it out of the store. */
+function endedClaim(key: string, id: string): Claim {
+  return { key, id, limit: 1, ttl: 0, fixed: false, active: false };
 }

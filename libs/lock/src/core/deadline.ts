@@ -3,7 +3,7 @@ import { now } from './clock.js';
 import { LockUnavailableError } from './errors.js';
 import type { Scheduler, Task } from './scheduler.js';
 import type { CallDeadline, Failure } from './store.js';
-import { BLOCKED_AFTER, CATCH_UP, GRACE, QUIET_MIN } from './time-limits.js';
+import { BLOCKED_AFTER, CATCH_UP, GRACE, OUT_OF_TOUCH, QUIET_MIN } from './time-limits.js';
 
 const NO_ANSWER = new Error('Redis did not answer in time');
 
@@ -14,6 +14,8 @@ export class Deadline implements Task, CallDeadline {
   /** When the grace ends. */
   due = Infinity;
   slot = -1;
+  /** When the call's bytes last moved. While they do, the grace is counted from then, for up to 30 s more. */
+  progressAt: (() => number) | undefined = undefined;
   private readonly unwatch: (() => void) | undefined;
   /** One for each race that is on. A call for several keys has several. */
   private rejecters: ((reason: unknown) => void)[] = [];
@@ -40,7 +42,10 @@ export class Deadline implements Task, CallDeadline {
       if (this.outcome) reject(this.outcome.reason);
       if (this.racing++ === 0) this.rejecters = [reject];
       else this.rejecters.push(reject);
-      start((value) => (this.racing--, resolve(value)));
+      start((value) => {
+        this.racing--;
+        resolve(value);
+      });
     });
   }
 
@@ -73,6 +78,9 @@ export class Deadline implements Task, CallDeadline {
   }
 
   ring(): void {
+    const extended = Math.min((this.progressAt?.() ?? -Infinity) + GRACE, this.waitEnd + OUT_OF_TOUCH);
+    if (now() < extended) return this.scheduler.schedule(this, extended);
+    // A process that was blocked gets a moment, once, to read the answers that are already in its sockets.
     if (this.caughtUp || now() - this.due <= BLOCKED_AFTER) return this.cancel(this.unavailable());
     this.caughtUp = true;
     this.scheduler.schedule(this, now() + CATCH_UP);

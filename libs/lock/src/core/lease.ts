@@ -5,8 +5,18 @@ import { LockLostError } from './errors.js';
 import type { Log } from './log.js';
 import type { Note } from './note.js';
 import type { Scheduler, Task } from './scheduler.js';
-import type { Claim, Failure, Grant, Granted, Store } from './store.js';
+import { type Claim, type Failure, type Grant, type Granted, publicId, type Store } from './store.js';
 import * as limits from './time-limits.js';
+
+/** A fixed lease that has been ended before its time. */
+export interface EndedLease {
+  readonly key: string;
+  readonly id: string;
+  /** `id` is the lock's public id, since another process took the lease and knows its claim's. */
+  readonly byPublicId: boolean;
+  /** When it would have ended by itself, or `Infinity` if that is not known. */
+  readonly until: number;
+}
 
 /** What a lease needs of the instance that holds it. */
 export interface LeaseTable {
@@ -20,6 +30,7 @@ export interface LeaseTable {
   expectLease(span: number): void;
   remember(lease: Lease): void;
   forget(lease: Lease): void;
+  rememberEnd(lease: EndedLease): void;
   withdraw(claim: Claim): void;
 }
 
@@ -38,7 +49,7 @@ export class Lease implements Grant, Task, Indexed {
   readonly note: Note | undefined;
   readonly unopposed: boolean | undefined;
   active = true;
-  /** It is meant for another process, so shutdown does not wait for it and its end is no news. */
+  /** It is meant for another process, so shutdown does not wait for it, and its loss is not logged. */
   handedOn = false;
   /** Work has started under it. */
   begun = false;
@@ -50,6 +61,8 @@ export class Lease implements Grant, Task, Indexed {
   place = -1;
   due = Infinity;
   slot = -1;
+  /** It took over a fixed lease. */
+  private readonly adopted: boolean;
   /** Even a fixed lease renews until its call has all its keys. */
   private renewing = true;
   /** When the request that the store last confirmed was sent, and the earliest that the store's lease could end. */
@@ -59,9 +72,11 @@ export class Lease implements Grant, Task, Indexed {
   private renewAt = 0;
   private renewal: Promise<boolean> | undefined = undefined;
   private unansweredSince = Infinity;
+  /** It has had its one extra moment to read an answer, after this process was blocked. */
   private caughtUp = false;
   /** It was told to renew while a renewal was already on its way. */
   private renewAgain = false;
+  /** Why the last renewal failed. */
   private trouble: Error | undefined = undefined;
   private holdEnd = Infinity;
   private warnAt = Infinity;
@@ -81,6 +96,7 @@ export class Lease implements Grant, Task, Indexed {
     this.fixed = claim.fixed;
     this.note = claim.note;
     this.unopposed = claim.unopposed;
+    this.adopted = claim.adopts === true;
     this.confirm(askedAt, askedAt + span, table.recoveries);
     table.remember(this);
     this.plan();
@@ -157,10 +173,12 @@ export class Lease implements Grant, Task, Indexed {
     const { table } = this;
     const deadline = new Deadline(table.scheduler, this.key, 0);
     const held = this.checkNotLost(deadline.start);
-    // It stays in the table meanwhile, or it could be withdrawn as a stray and its release would find it gone.
+    // The lease stays in the table until the release is answered. Otherwise a late wake-up would have it withdrawn
+    // as unknown, and the release would then report it lost.
     const listed = this.active;
     this.active = false;
     table.scheduler.cancel(this);
+    if (this.fixed || this.adopted) this.rememberEnd();
     table.releasing++;
     let answered = true;
     try {
@@ -224,6 +242,12 @@ export class Lease implements Grant, Task, Indexed {
     return renewed;
   }
 
+  private rememberEnd(): void {
+    const { table, key, id, end } = this;
+    if (this.adopted) table.rememberEnd({ key, id: publicId(id), byPublicId: true, until: Infinity });
+    else table.rememberEnd({ key, id, byPublicId: false, until: end });
+  }
+
   private confirm(sentAt: number, end: number, recoveries: number): void {
     this.confirmedAt = sentAt;
     this.end = end;
@@ -252,7 +276,10 @@ export class Lease implements Grant, Task, Indexed {
     return this.confirmedAt + limits.usable(this.end - this.confirmedAt);
   }
 
-  /** A process that was blocked for most of that time has not tried yet, and gets the time for one try. */
+  /**
+   * When the holder must be told that it is out of touch. A process that was blocked for most of that time has not
+   * tried to renew yet, and gets the time for one try.
+   */
   private touchedUntil(): number {
     const limit = this.confirmedAt + limits.usable(limits.OUT_OF_TOUCH);
     return Math.max(limit, this.unansweredSince + limits.DEFAULT_WAIT);

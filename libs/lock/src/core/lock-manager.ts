@@ -108,6 +108,7 @@ export class LockManager {
     if (this.#table.closed) throw shutDown(key);
     cancellation?.throwIfCancelled();
     const deadline = new Deadline(this.#table.scheduler, key, wait, cancellation);
+    deadline.progressAt = () => this.#table.store.results?.progressAt?.(key) ?? -Infinity;
     try {
       for (;;) {
         const reply = await deadline.race(question(requestExpiry(now(), deadline.due)));
@@ -127,8 +128,10 @@ export class LockManager {
     return this.ask(key, () => this.#table.store.inspect(key));
   }
 
-  evict(key: string, id: string): Promise<boolean> {
-    return this.ask(key, () => this.#table.store.evict(key, id));
+  async evict(key: string, id: string): Promise<boolean> {
+    const found = await this.ask(key, () => this.#table.store.evict(key, id));
+    if (found) this.#table.rememberEnd({ key, id, byPublicId: true, until: Infinity });
+    return found;
   }
 
   force(key: string): Promise<boolean> {

@@ -28,4 +28,6 @@ export interface ResultStore {
   read(key: string, beforeRun: boolean, expiresAt: number): Reply<Answer<StoredResult | undefined>>;
   /** The first result stays, except that a final one replaces a provisional one. */
   save(key: string, result: StoredResult, keep: number, stale?: boolean): Reply<Answer<Saved>>;
+  /** When the large results that a call on this key is waiting for, or is queued behind, last made progress. */
+  progressAt?(key: string): number;
 }

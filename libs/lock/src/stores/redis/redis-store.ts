@@ -104,7 +104,7 @@ export class RedisStore implements Store, Context {
         operation,
         resolve,
         refusals: 0,
-        alone: operation.alone === true,
+        alone: false,
         asking: false,
       } as Pending;
       if (server) server.submit(pending);

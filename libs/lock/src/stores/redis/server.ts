@@ -66,6 +66,7 @@ export class Server implements BatchServer {
     this.membership = new Membership(context, endpoint, placement, this.trust, {
       answered: (info, askedAt) => {
         this.addressCheck?.observe(info, askedAt);
+        this.replicaCheck.observe(info, placement.witnesses?.replicas());
       },
       ready: () => this.batcher.flush(),
       hold: (until) => this.hold(until),
@@ -139,12 +140,9 @@ export class Server implements BatchServer {
     return granting();
   }
 
-  /** Whether a replica has the result of that run, if there is a replica. The witnesses also count one that is cut off. */
+  /** Whether a replica has the result of that run, if there is one that can answer. */
   replicated(name: string, runId: string): Promise<boolean> {
-    const attached = this.recovery.info?.connected_slaves;
-    const replicas =
-      this.placement.witnesses?.replicas() || (attached === undefined ? undefined : Number(attached));
-    return this.replicaCheck.confirm(name, runId, replicas);
+    return this.replicaCheck.confirm(name, runId);
   }
 
   /** Makes it quiet until every instance has put its leases on it. */

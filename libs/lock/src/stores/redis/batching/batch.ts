@@ -20,9 +20,9 @@ export interface Header {
   readonly replid: string;
   readonly check?: Check;
   /** Whether keys may have an expiry in Redis. */
-  readonly expires?: boolean;
+  readonly expires: boolean;
   /** One of `Mode`. */
-  readonly mode?: string;
+  readonly mode: string;
   /** The instance's id, its `host:pid` and its wake-up channel, with spaces between them. */
   readonly sender: string;
 }
@@ -43,12 +43,7 @@ export function split(all: Pending[], sharded: boolean): Iterable<Pending[]> {
 
 /** The arguments of EVAL or EVALSHA, in the order in which `OPEN_BATCH` reads them. */
 export function encodeBatch(source: string, header: Header, operations: readonly Operation[]): Argument[] {
-  const { sentAt, notAfter, checkedUntil, replid, check } = header;
-  let { expires, mode, sender } = header;
-  if (mode === undefined) {
-    const [, letter, word, rest] = /^(.)(\S+) (.*)/s.exec(sender)!;
-    [expires, mode, sender] = [letter === 'e', word, rest];
-  }
+  const { sentAt, notAfter, checkedUntil, replid, check, expires, mode, sender } = header;
   const args: Argument[] = [source, operations.length + (check ? 1 : 0)];
   for (const { key } of operations) args.push(key);
   if (check) args.push(check.key);

@@ -6,26 +6,22 @@ import { type Check, encodeBatch, split } from './batch.js';
 import type { BatchServer, Verdict } from './batch-server.js';
 import { inOneWrite, isReplyError } from '../connection/ioredis.js';
 import { tidy } from '../features/lock-operations.js';
-import { type Context, type Outcome, type Pending, REFUSALS_MAX } from './operation.js';
+import { BATCH_BYTES, Lanes } from './lanes.js';
+import { type Context, type Operation, type Outcome, type Pending, REFUSALS_MAX } from './operation.js';
 import { BatchState, Code, type Script } from '../scripts/script.js';
 import { otherHashing, type Seal } from '../recovery/seals.js';
 
-/** Keeps one script call short, and lets Redis work on one batch while Node builds the next. */
-const BATCH_MAX = 64;
-/** Operations beyond this wait here, where a renewal can overtake them. */
-const IN_FLIGHT_MAX = 1024;
+/** The bytes a millisecond, 2 Mbit/s, at which a batch that is larger than usual is still expected to get through. */
+const SLOW_LINK = 250;
 
 const NOT_WANTED = failure(new Error('the call has ended'), false);
 
 /** Gathers the operations of one turn of the event loop into script calls to one server. */
 export class Batcher {
-  /** Renewals, releases and the like go before operations that ask for something new. */
-  private upkeep: Pending[] = [];
-  private requests: Pending[] = [];
+  private readonly lanes = new Lanes();
   private readonly loaded = new Set<Script>();
   // Lets Node read first, since what ends the obstacle may be waiting in a socket.
   private readonly unready = new Alarm(() => setImmediate(() => this.failWaiting()));
-  private inFlight = 0;
   private scheduled = false;
   private closed = false;
 
@@ -35,21 +31,21 @@ export class Batcher {
   ) {}
 
   add(pending: Pending): void {
-    this.queueOf(pending).push(pending);
+    this.lanes.add(pending);
     this.schedule();
   }
 
   flush(): void {
     if (this.closed) return this.failWaiting();
-    if (this.waiting() === 0) return this.unready.clear();
+    const { lanes } = this;
+    if (lanes.waiting === 0) return this.unready.clear();
     const accepts = this.server.accepts();
-    while (accepts !== 'none' && this.inFlight < IN_FLIGHT_MAX) {
-      const taken = this.upkeep.splice(0, BATCH_MAX);
-      if (accepts === 'all') taken.push(...this.requests.splice(0, BATCH_MAX - taken.length));
+    while (accepts !== 'none' && lanes.waiting > 0) {
+      const taken = lanes.take(accepts === 'upkeep', this.isWanted);
       if (taken.length === 0) break;
-      this.dispatch(taken.filter((pending) => this.isWanted(pending)));
+      this.dispatch(taken);
     }
-    if (this.waiting() > 0) this.unready.by(now() + UNREADY_WAIT);
+    if (lanes.waiting > 0) this.unready.by(now() + UNREADY_WAIT);
     else this.unready.clear();
   }
 
@@ -59,15 +55,10 @@ export class Batcher {
     this.flush();
   }
 
-  private waiting(): number {
-    return this.upkeep.length + this.requests.length;
-  }
-
-  private queueOf({ operation }: Pending): Pending[] {
-    return operation.expiresAt === undefined ? this.upkeep : this.requests;
-  }
-
-  /** An idle connection is used at once. A busy one waits for the loop, as each HTTP request has its own callback. */
+  /**
+   * An idle connection is used at once. On a busy one the batch waits until the end of this turn of the event loop,
+   * so that it gathers the operations of all HTTP requests that arrived in it.
+   */
   private schedule(): void {
     if (this.scheduled) return;
     this.scheduled = true;
@@ -75,28 +66,26 @@ export class Batcher {
       this.scheduled = false;
       this.flush();
     };
-    if (this.inFlight === 0) process.nextTick(flush);
+    if (this.lanes.inFlight === 0) process.nextTick(flush);
     else setImmediate(flush);
   }
 
   private failWaiting(): void {
     const obstacle = this.server.obstacle();
     if (!obstacle) return this.flush();
-    fail([...this.upkeep.splice(0), ...this.requests.splice(0)], failure(obstacle, false));
+    fail(this.lanes.takeAll(), failure(obstacle, false));
   }
 
-  private isWanted({ operation, resolve }: Pending): boolean {
+  private readonly isWanted = ({ operation, resolve }: Pending): boolean => {
     const { claim, expiresAt = Infinity } = operation;
     const ended = claim ? !claim.active : expiresAt < Infinity && expiresAt < now();
     const refusal = ended ? NOT_WANTED : this.server.refusal(operation);
     if (refusal) resolve(refusal);
     return !refusal;
-  }
+  };
 
   private dispatch(all: Pending[]): void {
-    if (all.length === 0) return;
     const { server } = this;
-    this.inFlight += all.length;
     if (isPlain(all)) return this.sendPlain(all[0]);
 
     const sentAt = now();
@@ -127,7 +116,7 @@ export class Batcher {
       for (const { key, keepFor } of operations) if (keepFor) this.context.sweepLater(key, keepFor);
     }
     if (batch[0].asking) server.connection.call('asking').catch(() => undefined);
-    server.connection.call(cached ? 'evalsha' : 'eval', args).then(
+    server.connection.call(cached ? 'evalsha' : 'eval', args, travelTime(operations)).then(
       (reply) => {
         // A lone operation's reply comes bare, with no time.
         const whole = Array.isArray(reply) ? reply : [Infinity, BatchState.Ran, reply];
@@ -154,7 +143,7 @@ export class Batcher {
   private sendPlain(pending: Pending): void {
     const { key, id, script } = pending.operation;
     const answered = (removed: unknown): void => {
-      this.landed(1);
+      this.landed([pending]);
       if (removed === 1) pending.resolve(pending.operation.decode(Code.Ok, this.server));
       else this.requeue([pending]);
     };
@@ -167,7 +156,7 @@ export class Batcher {
 
   private async sealAndRequeue(batch: Pending[], seal: Seal): Promise<void> {
     const verdict = await this.server.seals.apply(seal).catch((error: Error) => error);
-    this.landed(batch.length);
+    this.landed(batch);
     if (verdict === false) this.server.doubt();
     if (verdict instanceof Error) fail(batch, failure(verdict, false));
     else this.requeue(batch);
@@ -176,7 +165,7 @@ export class Batcher {
   private answered(batch: Pending[], reply: unknown[], sentAt: number, verdict: Verdict): void {
     const { server } = this;
     const [time, state] = reply as number[];
-    this.landed(batch.length);
+    this.landed(batch);
     server.answered(sentAt, time, state);
     if (state === BatchState.Changed || verdict === false) server.doubt();
     if (state >= BatchState.Late || verdict === false) return this.requeue(batch);
@@ -198,7 +187,7 @@ export class Batcher {
     const { server } = this;
     const { key } = batch[0].operation;
     const { message } = error;
-    this.landed(batch.length);
+    this.landed(batch);
     if (!isReplyError(error)) return fail(batch, failure(error, true));
     if (message.includes('NOSCRIPT')) {
       if (!this.loaded.delete(script) && script !== batch[0].operation.script) server.doubt(script);
@@ -211,13 +200,17 @@ export class Batcher {
     } else if (message.includes('CROSSSLOT') && check && calculateSlot(check.key) === calculateSlot(key)) {
       fail(batch, failure(otherHashing(key), false, RETRY_LATER));
     } else {
-      // A name may lead to the new primary by now. The other two show a server that is not the one probed.
+      // After READONLY the host name may lead to the new primary. The other two errors show that the server is no
+      // longer the one that was probed.
       if (/READONLY|CROSSSLOT|ACL failure/.test(message)) server.startOver(error);
       fail(batch, failure(error, false));
     }
   }
 
-  /** A request on a connection that broke may still arrive, after its claim has ended, until it expires. */
+  /**
+   * A request on a connection that broke may still reach Redis until it expires, and be granted although its call
+   * has ended. So the claims that have ended by then are withdrawn once more.
+   */
   private withdrawStrays(batch: Pending[], expiresAt: number): void {
     const claims = batch.flatMap(({ operation }) => (operation.expiresAt && operation.claim) || []);
     if (claims.length === 0) return;
@@ -227,34 +220,32 @@ export class Batcher {
     new Alarm(withdraw, false).at(expiresAt + RETRY_LATER);
   }
 
-  private landed(count: number): void {
-    this.inFlight -= count;
-    if (this.waiting() > 0) this.schedule();
+  private landed(batch: Pending[]): void {
+    this.lanes.landed(batch);
+    if (this.lanes.waiting > 0) this.schedule();
   }
 
-  /** For operations that did not count. Bounded, so that each gets its answer. */
+  /** Sends again operations that Redis turned away, or whose reply was not believed. After a few times they fail. */
   private requeue(batch: Pending[]): void {
     const again = batch.filter((pending) => ++pending.refusals <= REFUSALS_MAX);
     const spent = batch.filter(({ refusals }) => refusals > REFUSALS_MAX);
     if (spent.length > 0) fail(spent, failure(new Error('Redis kept turning the request away'), true));
-    for (const queue of [this.upkeep, this.requests]) {
-      // Behind the earlier batches that came back, and ahead of what has never been sent.
-      const unsent = queue.findIndex(({ refusals }) => refusals === 0);
-      queue.splice(
-        unsent < 0 ? queue.length : unsent,
-        0,
-        ...again.filter((each) => this.queueOf(each) === queue),
-      );
-    }
+    this.lanes.putBack(again);
     this.schedule();
   }
+}
+
+/** How long a batch may take to reach Redis, in silence. Only a large result that is saved whole needs any time. */
+function travelTime(operations: Operation[]): number {
+  const bytes = operations[0].id.length;
+  return bytes > 2 * BATCH_BYTES ? bytes / SLOW_LINK : 0;
 }
 
 function isPlain(batch: Pending[]): boolean {
   return batch.length === 1 && batch[0].operation.plain === true && batch[0].refusals === 0;
 }
 
-/** One that was turned away may have been applied all the same, by a server that was not believed. */
+/** An operation that was sent before counts as `sent`, since a server that was not believed may have applied it. */
 function fail(batch: Pending[], failed: Failure): void {
   for (const { resolve, refusals } of batch) resolve(refusals > 0 ? { ...failed, sent: true } : failed);
 }

@@ -32,8 +32,6 @@ export interface Operation<T = unknown> {
   readonly keepFor?: number;
   /** A release that will probably find its claim alone in the hash, where HDEL does it without a script. */
   readonly plain?: boolean;
-  /** It is large, and goes in a script call of its own. */
-  readonly alone?: boolean;
   /** The most bytes of a result that it sends or asks for. They are rationed, so that they hold nothing else up. */
   readonly bytes?: number;
   /** It carries a later piece of a large result, and goes behind everything else. */

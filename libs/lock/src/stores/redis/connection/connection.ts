@@ -1,7 +1,15 @@
 import type { Redis, RedisOptions } from 'ioredis';
 import { Alarm, detached, now } from '../../../core/clock.js';
 import * as limits from '../../../core/time-limits.js';
-import { type Argument, destroy, isReplyError, plainClient, send, withoutSecrets } from './ioredis.js';
+import {
+  type Argument,
+  destroy,
+  isReplyError,
+  onBytes,
+  plainClient,
+  send,
+  withoutSecrets,
+} from './ioredis.js';
 
 /** A user name and password for Redis. */
 export interface Credentials {
@@ -26,7 +34,7 @@ interface Dial {
   client?: Redis;
 }
 
-/** The oldest, which may only be slow, and the latest two. */
+/** How many tries at connecting run at once: the oldest, which may only be slow, and the latest two. */
 const DIALS_MAX = 3;
 const SILENT = new Error('Redis stopped answering');
 
@@ -45,7 +53,9 @@ export class Connection {
   private readonly redial = new Alarm(() => this.dial());
   // After this process was blocked, the answer may be waiting in the socket, so Node gets to read first.
   private readonly watch = new Alarm(() => setImmediate(() => this.judgeSilence()));
+  /** How many commands await their answer. */
   private owed = 0;
+  /** When bytes last arrived, or a later time before which none are expected. */
   private heardAt = 0;
   private silent = false;
   /** How long the first answer of the last exchange took, since a distant server is not a silent one. */
@@ -68,7 +78,7 @@ export class Connection {
     return this.silent && now() - this.heardAt > limits.SILENCE ? SILENT : undefined;
   }
 
-  /** Rejects if the connection breaks first. `blocksFor` is how long the command itself may take. */
+  /** Rejects if the connection breaks first. `blocksFor` is how long the command may rightly go unanswered. */
   call(command: string, args: Argument[] = [], blocksFor = 0): Promise<unknown> {
     const { client } = this;
     if (!client) return Promise.reject(this.broken());
@@ -76,8 +86,8 @@ export class Connection {
     if (this.owed++ === 0 || blocksFor > 0) this.heardAt = Math.max(this.heardAt, now() + blocksFor);
     this.watch.by(this.heardAt + this.patience());
     return send(client, command, args).then(
-      (reply) => (this.heard(client) ? reply : Promise.reject(this.broken())),
-      (error: Error) => Promise.reject(this.heard(client) ? withoutSecrets(error) : this.broken()),
+      (reply) => (this.settled(client) ? reply : Promise.reject(this.broken())),
+      (error: Error) => Promise.reject(this.settled(client) ? withoutSecrets(error) : this.broken()),
     );
   }
 
@@ -104,13 +114,22 @@ export class Connection {
     return Math.min(usual * 2 ** this.replacements, limits.DEFAULT_WAIT);
   }
 
-  private heard(client: Redis): boolean {
-    if (client !== this.client) return false;
-    if (this.awaitsFirst) this.lastDelay = Math.min(now() - this.heardAt, limits.REDIAL);
+  /** Any bytes show that the connection is alive, also those of a reply that is far from complete. */
+  private heard(): void {
+    const time = now();
+    if (this.awaitsFirst) this.lastDelay = Math.min(time - this.heardAt, limits.REDIAL);
     this.awaitsFirst = false;
-    this.heardAt = --this.owed > 0 ? Math.max(this.heardAt, now()) : now();
-    if (this.silent) this.stopDialling();
+    this.heardAt = Math.max(this.heardAt, time);
+    if (!this.silent) return;
     this.silent = false;
+    this.stopDialling();
+    this.watch.by(this.heardAt + this.patience());
+  }
+
+  /** Notes that a command has its answer. Gives `false` if that came on a connection that has been given up. */
+  private settled(client: Redis): boolean {
+    if (client !== this.client) return false;
+    if (--this.owed === 0) this.heardAt = now();
     return true;
   }
 
@@ -140,15 +159,14 @@ export class Connection {
       client === this.client ? this.drop(cause) : this.fail(dial, cause);
     client.on('error', broke).on('close', () => broke(new Error('Redis closed the connection')));
     await client.connect();
-    // To replace a silent connection it must show that it does better. Any answer will do.
-    if (this.client)
-      await send(client, 'ping', []).catch((error) => isReplyError(error) || Promise.reject(error));
+    if (this.client) await proveUsable(client);
     if (!this.dials.delete(dial)) return;
     dial.limit.clear();
     this.stopDialling();
     if (this.client) this.replacements++;
     this.disconnect(SILENT);
     this.client = client;
+    onBytes(client, () => client === this.client && this.heard());
     this.events.up(client);
   }
 
@@ -186,8 +204,20 @@ export class Connection {
     if (dial.client) destroy(dial.client);
   }
 
-  /** Never a reply error, even if one caused the break: the command may have run. */
+  /** The error for a command whose connection broke. It is never a reply error, which would say that it had not run. */
   private broken(): Error {
     return new Error(this.cause.message);
+  }
+}
+
+/**
+ * A new connection replaces a silent one only once it has shown that it does better. An error is no proof, unless it
+ * is only about PING: a server at `maxclients` accepts a connection, sends an error and hangs up.
+ */
+async function proveUsable(client: Redis): Promise<void> {
+  try {
+    await send(client, 'ping', []);
+  } catch (error) {
+    if (!isReplyError(error) || !/^NOPERM|unknown command/.test((error as Error).message)) throw error;
   }
 }

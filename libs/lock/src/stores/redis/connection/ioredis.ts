@@ -34,11 +34,24 @@ export function plainClient(options: RedisOptions): Redis {
   return new Redis({ ...options, ...PLAIN, ...RESP2 });
 }
 
+/**
+ * Writes a command and awaits its reply, as `sendCommand` does. That method is where Sentry and OpenTelemetry listen:
+ * they would copy every remembered result into a span, and make a trace of every heartbeat.
+ */
 export function send(client: Redis, name: string, args: Argument[]): Promise<unknown> {
+  const { stream, status, commandQueue, options } = client;
+  if (status !== 'ready' || !stream.writable) return Promise.reject(new Error('the connection is closed'));
   const command = new Command(name, [], UTF8);
   // Set afterwards, since the constructor would flatten the arguments at more cost than all the rest.
   command.args = args.map(String);
-  return client.sendCommand(command) as Promise<unknown>;
+  stream.write(command.toWritable(stream));
+  commandQueue.push({ command, stream, select: options.db ?? 0 });
+  return command.promise;
+}
+
+/** Calls `listener` whenever bytes arrive, even if they complete no reply. */
+export function onBytes(client: Redis, listener: () => void): void {
+  client.stream.on('data', listener);
 }
 
 /** Whatever `sendAll` sends goes out in one write. */
@@ -63,7 +76,7 @@ export function isReplyError(error: unknown): boolean {
   return (error as Error | undefined)?.name === 'ReplyError';
 }
 
-/** Keeps only the words: ioredis attaches the failed command, which can be AUTH with its password. */
+/** Keeps only the words: ioredis attaches the failed command, which can hold a password or a remembered result. */
 export function withoutSecrets(error: Error): Error {
   if (!isReplyError(error)) return error;
   const words = error.message.replace(/,? with args beginning with.*/s, '');

@@ -1,53 +1,181 @@
+import { now } from '../../../core/clock.js';
 import type { ResultStore, Saved, StoredResult } from '../../../core/result-store.js';
-import { type Answer, answer, type Reply } from '../../../core/store.js';
-import type { Context, Outcome } from '../batching/operation.js';
-import { RESULTS } from '../scripts/results.js';
+import { type Answer, answer, type Failure, failure, type Reply } from '../../../core/store.js';
+import { OUT_OF_TOUCH } from '../../../core/time-limits.js';
+import { BATCH_BYTES } from '../batching/lanes.js';
+import type { Context, Operation, Outcome } from '../batching/operation.js';
+import { RESULTS, SHORT_READ } from '../scripts/results.js';
+import { Code } from '../scripts/script.js';
 
-/** A larger result goes in a script call of its own, so that no call holds Redis for long. */
-const BULKY = 16_384;
+/** A larger result travels in pieces of this size, between which renewals and other calls can pass. */
+const PIECE = BATCH_BYTES;
+/** A read does not know its result's size. While no more than this many are under way, it asks for a whole piece. */
+const LONG_READS_MAX = 4;
+
+const CHANGED = failure(new Error('the result changed while it was on its way'), true);
+
+/** The start of a result's text, and the length of all of it. */
+type Beginning = [text: string, length: number];
 
 /** Remembered results in Redis. */
 export class RedisResults implements ResultStore {
+  private reading = 0;
+  /** The large results that are being fetched, by run and key. */
+  private readonly downloads = new Map<string, Reply<Answer<StoredResult>>>();
+  /** By key, how many large results are on their way in either direction, and when a piece of any last arrived. */
+  private readonly transfers = new Map<string, number>();
+  private pieceArrivedAt = -Infinity;
+
   /** `replicated` says whether the server of that name has passed that run's result on, if it has a replica. */
   constructor(
     private readonly context: Context,
     private readonly replicated: (name: string, runId: string) => Promise<boolean>,
   ) {}
 
-  read(key: string, beforeRun: boolean, expiresAt: number): Reply<Answer<StoredResult | undefined>> {
-    const action = beforeRun ? 'readBeforeRun' : 'read';
-    return this.context.submit({
-      script: RESULTS,
-      key: this.context.names.result(key),
-      action,
-      id: '',
-      expiresAt,
-      decode,
-    });
+  async read(key: string, beforeRun: boolean, expiresAt: number): Reply<Answer<StoredResult | undefined>> {
+    const bytes = this.reading < LONG_READS_MAX && !this.transfers.has(key) ? PIECE : SHORT_READ;
+    const action = `${beforeRun ? 'readBeforeRun' : 'read'} ${bytes}`;
+    this.reading++;
+    const found = await this.submit(key, { action, id: '', expiresAt, bytes });
+    this.reading--;
+    if (found.status !== 'ok') return found;
+    return found.value === Code.Gone ? answer(undefined) : this.complete(key, found.value as Beginning);
   }
 
   async save(key: string, given: StoredResult, keep: number, stale = false): Reply<Answer<Saved>> {
-    const name = this.context.names.result(key);
     const text = `${given.id} ${given.fingerprint} ${given.body}`;
+    const terms = { keep, stale };
+    const saved = await (text.length > PIECE
+      ? this.transfer(key, () => this.upload(key, text, terms))
+      : this.saveWhole(key, text, terms));
+    if (saved.status !== 'ok') return saved;
+    const earlier = saved.value === Code.Ok ? undefined : (saved.value as Beginning);
+    const kept =
+      earlier && runOf(earlier[0]) !== given.id ? await this.complete(key, earlier) : answer(given);
+    if (kept.status !== 'ok') return kept;
+    const replicated = await this.replicated(this.context.names.result(key), kept.value.id);
+    return answer({ result: kept.value, replicated });
+  }
+
+  /** When the large results that a call on this key is waiting for, or is queued behind, last made progress. */
+  progressAt(key: string): number {
+    return this.transfers.has(key) ? this.pieceArrivedAt : -Infinity;
+  }
+
+  /**
+   * Fetches the rest of a result. Each caller has found out with a read of its own which run's result is there now.
+   * A run's result never changes, so all callers that found the same one can share its download.
+   */
+  private complete(
+    key: string,
+    [start, length]: Beginning,
+  ): Answer<StoredResult> | Reply<Answer<StoredResult>> {
+    if (start.length === length) return answer(parse(start));
+    const name = `${runOf(start)} ${key}`;
+    let download = this.downloads.get(name);
+    if (!download) {
+      download = this.transfer(key, () => this.download(key, start, length));
+      this.downloads.set(name, download);
+      void download.then(() => this.downloads.delete(name));
+    }
+    return download;
+  }
+
+  private async download(key: string, start: string, length: number): Reply<Answer<StoredResult>> {
+    const id = runOf(start);
+    // By then its callers have given up.
+    const expiresAt = now() + OUT_OF_TOUCH;
+    const pieces = await this.submitPieces(key, start.length, length, (offset, bytes) => ({
+      action: `readPiece ${offset} ${bytes}`,
+      id,
+      expiresAt,
+    }));
+    return pieces.status === 'ok' ? answer(parse(start + pieces.value.flat().join(''))) : pieces;
+  }
+
+  /** Gives what `saveWhole` gives. */
+  private async upload(key: string, text: string, terms: SaveTerms): Reply<Answer<Outcome>> {
+    const piece = (offset: number, bytes: number): Part => ({
+      action: `savePiece ${terms.keep} ${Number(terms.stale)} ${offset} ${text.length}`,
+      id: `${runOf(text)} ${text.slice(offset, offset + bytes)}`,
+      keepFor: offset + bytes < text.length ? OUT_OF_TOUCH : terms.keep,
+    });
+    // The first piece goes alone, since it may find that the rest is not needed.
+    const first = await this.submit(key, { ...piece(0, PIECE), bytes: PIECE });
+    if (first.status !== 'ok') return first;
+    this.pieceArrivedAt = now();
+    if (first.value === Code.Contended) return this.saveWhole(key, text, terms);
+    if (first.value !== Code.Ok) return first;
+    const rest = await this.submitPieces(key, PIECE, text.length, piece);
+    return rest.status === 'ok' ? answer(Code.Ok) : rest;
+  }
+
+  /** Gives `Code.Ok`, or the beginning of the earlier result that stays. */
+  private saveWhole(key: string, text: string, { keep, stale }: SaveTerms): Reply<Answer<Outcome>> {
     const action = `save ${keep} ${Number(stale)}`;
-    const operation = {
-      script: RESULTS,
-      key: name,
+    return this.submit(key, {
       action,
       id: text,
       keepFor: keep,
-      alone: text.length > BULKY,
-      decode,
-    };
-    const earlier = await this.context.submit(operation);
-    if (earlier.status !== 'ok') return earlier;
-    const result = earlier.value ?? given;
-    return answer({ result, replicated: await this.replicated(name, result.id) });
+      bytes: text.length,
+      bulk: text.length > PIECE,
+    });
+  }
+
+  /** Queues all pieces at once, so that results are finished one after another and few are half done in memory. */
+  private async submitPieces(
+    key: string,
+    from: number,
+    length: number,
+    piece: (offset: number, bytes: number) => Part,
+  ): Reply<Answer<Outcome[]>> {
+    const replies: Reply<Answer<Outcome>>[] = [];
+    for (let offset = from; offset < length; offset += PIECE) {
+      const bytes = Math.min(PIECE, length - offset);
+      replies.push(this.submit(key, { ...piece(offset, bytes), bytes, bulk: true }));
+    }
+    const outcomes: Outcome[] = [];
+    for (const pending of replies) {
+      const reply = await pending;
+      if (reply.status !== 'ok') return reply;
+      if (reply.value === Code.Gone) return CHANGED;
+      this.pieceArrivedAt = now();
+      outcomes.push(reply.value);
+    }
+    return answer(outcomes);
+  }
+
+  private async transfer<T>(key: string, move: () => Promise<T | Failure>): Promise<T | Failure> {
+    this.transfers.set(key, (this.transfers.get(key) ?? 0) + 1);
+    const reply = await move();
+    const others = this.transfers.get(key)! - 1;
+    if (others > 0) this.transfers.set(key, others);
+    else this.transfers.delete(key);
+    return reply;
+  }
+
+  private submit(key: string, part: Part): Reply<Answer<Outcome>> {
+    return this.context.submit({
+      script: RESULTS,
+      key: this.context.names.result(key),
+      decode: answer,
+      ...part,
+    });
   }
 }
 
-function decode(outcome: Outcome): Answer<StoredResult | undefined> {
-  if (typeof outcome === 'number') return answer(undefined);
-  const [id, fingerprint, body] = (outcome[0] as string).split(' ');
-  return answer({ id, fingerprint, body });
+type Part = Omit<Operation, 'script' | 'key' | 'decode'>;
+
+interface SaveTerms {
+  readonly keep: number;
+  readonly stale: boolean;
+}
+
+function runOf(text: string): string {
+  return text.slice(0, text.indexOf(' '));
+}
+
+function parse(text: string): StoredResult {
+  const [id, fingerprint, body] = text.split(' ');
+  return { id, fingerprint, body };
 }

@@ -2,7 +2,34 @@ import { now, orAfter, pollUntil } from '../../../core/clock.js';
 import { GRACE, OUT_OF_TOUCH, REPLICA_WAIT } from '../../../core/time-limits.js';
 import { Connection, type Endpoint } from '../connection/connection.js';
 import { isReplyError } from '../connection/ioredis.js';
+import type { Info } from '../connection/probe.js';
 import { TOUCH_RESULT } from '../scripts/results.js';
+
+/** A replica as its primary's INFO lists it. */
+export interface AttachedReplica {
+  readonly host: string;
+  readonly port: number;
+  /** It gets writes as they happen. Otherwise it is still being sent a full copy, or is loading that. */
+  readonly online: boolean;
+  /** Seconds since it last reported. */
+  readonly lag: number;
+}
+
+export function attachedReplicas(info: Info | undefined): AttachedReplica[] {
+  return Object.values(info ?? {}).flatMap((line = '') => {
+    const [, host, port, state, offset, lag] =
+      /^ip=(.*),port=(\d+),state=(\w+),offset=(\d+),lag=(\d+)/.exec(line) ?? [];
+    // Redis calls it online once the copy has been sent. Its offset stays 0 until it has loaded that.
+    const loading = offset === '0' && info?.master_repl_offset !== '0';
+    return port ? { host, port: Number(port), online: state === 'online' && !loading, lag: Number(lag) } : [];
+  });
+}
+
+/** Gives nothing if the server does not say. Some providers give the number of replicas, but no list. */
+function onlineReplicas(info: Info | undefined): number | undefined {
+  if (info?.connected_slaves === undefined) return undefined;
+  return Number(info.connected_slaves) - attachedReplicas(info).filter(({ online }) => !online).length;
+}
 
 /** Finds out whether results have reached a replica. WAIT blocks its connection, so this opens one of its own. */
 export class ReplicaCheck {
@@ -10,17 +37,30 @@ export class ReplicaCheck {
   /** The WAIT that is under way, and the one that later writes share. */
   private current = Promise.resolve(false);
   private next: Promise<boolean> | undefined;
-  /** For a server that does not say how many replicas it has: when one last answered, and when none did. */
+  /** How many replicas are online, if the server says. */
+  private online: number | undefined;
+  /** Whether the witnesses know of a replica that is not attached to the server. */
+  private someDetached = false;
+  /** When a replica was last online or last acknowledged a result, and when none did. */
   private answeredAt = -Infinity;
   private missedAt = -Infinity;
   private closed = false;
 
   constructor(private readonly endpoint: Endpoint) {}
 
+  /** Takes in the server's latest INFO, and the number of replicas that its witnesses could promote. */
+  observe(info: Info | undefined, known = 0): void {
+    this.online = onlineReplicas(info);
+    this.someDetached = known > Number(info?.connected_slaves ?? 0);
+    if (this.online ?? known) this.answeredAt = now();
+  }
+
   /** Gives `false` if a replica should have the result of that run, and has not said so. */
-  async confirm(name: string, runId: string, replicas: number | undefined): Promise<boolean> {
-    const expected = replicas === undefined ? now() - this.answeredAt < OUT_OF_TOUCH : replicas > 0;
-    if (!expected && (replicas === 0 || now() - this.missedAt < OUT_OF_TOUCH)) return true;
+  async confirm(name: string, runId: string): Promise<boolean> {
+    const expected = this.expectsReplica();
+    // Where the server does not say whether it has replicas, asking now and then is the only way to find one.
+    const worthTrying = this.online === undefined && now() - this.missedAt >= OUT_OF_TOUCH;
+    if (!expected && !worthTrying) return true;
     const confirmed = await orAfter(
       this.ask(name, runId).catch(() => false),
       GRACE,
@@ -34,6 +74,15 @@ export class ReplicaCheck {
   close(): void {
     this.closed = true;
     this.connection?.close();
+  }
+
+  /**
+   * Only a replica that is online can acknowledge a write. One that has just been cut off still counts for a while,
+   * since the witnesses may be about to promote it.
+   */
+  private expectsReplica(): boolean {
+    if (this.online) return true;
+    return (this.online === undefined || this.someDetached) && now() - this.answeredAt < OUT_OF_TOUCH;
   }
 
   private async ask(name: string, runId: string): Promise<boolean> {
@@ -50,7 +99,7 @@ export class ReplicaCheck {
     const { client } = connection;
     const send = async (): Promise<boolean> => {
       this.next = undefined;
-      // On a later connection it would cover none of these writes.
+      // WAIT on a new connection would cover none of the writes that were made on the old one.
       if (connection.client !== client) return false;
       return connection.call('wait', [1, REPLICA_WAIT], REPLICA_WAIT).then(
         (count) => count !== 0,

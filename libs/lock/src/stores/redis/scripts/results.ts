@@ -1,37 +1,44 @@
+import { OUT_OF_TOUCH } from '../../../core/time-limits.js';
 import { Code, OPEN_BATCH, RUN_ACTIONS, script } from './script.js';
+
+/** How many bytes of a result are given to a sender that may be getting many others at the same time. */
+export const SHORT_READ = 4096;
 
 /** Runs a batch of operations on remembered results. */
 export const RESULTS = script(`${OPEN_BATCH}${RUN_ACTIONS}
--- A result is a string: the time at which it ends, a mark that says whether it is final or provisional, and its text.
+-- A result is a string: the time at which it ends, a mark that says whether it is final or provisional, and its text,
+-- which begins with the id of its run and a space. While it is being saved in pieces, it has the number of bytes saved
+-- so far in place of the time, so every reader takes it for a result that ended long ago.
 --
--- Action              Does                                                      Gives
---   read              finds a final result                                      { text }, or NONE
---   readBeforeRun     the same, but makes a provisional result final first      { text }, NONE, or an error if there
---                                                                               is no result and Redis is full
---   save keep stale   stores the operation's id as the text, provisionally if   OK, or the earlier result as { text }
---                     'stale' is 1. An earlier result stays, except that a
---                     final one replaces a provisional one
---   expire            deletes the key if it has ended                           how long it is still needed
-local OK, NONE = ${Code.Ok}, ${Code.Gone}
-local FINAL, PROVISIONAL = ' ', '?'
+-- Action                   Does
+--   read most              gives a final result's beginning, or NONE. That is { up to 'most' bytes, the text's length }
+--   readBeforeRun most     the same, but makes a provisional result final, and fails if there is none and Redis is full
+--   readPiece offset most  gives { that part of the text }, or NONE unless the result is of the run with this id
+--   save keep stale        stores the operation's id as the text, provisionally if 'stale' is 1, and gives OK. An earlier
+--                          result stays, and its beginning is given, except that a final one replaces a provisional one
+--   savePiece keep stale offset length
+--                          the same for one part of a text of that length. The id is the run's, a space, and the part.
+--                          Gives SAVE_WHOLE if pieces cannot be used, or NONE if the earlier ones are no longer there
+--   expire                 deletes the key if it has ended, and gives how long it is still needed
+local OK, NONE, SAVE_WHOLE = ${Code.Ok}, ${Code.Gone}, ${Code.Contended}
+local FINAL, PROVISIONAL, UNFINISHED = ' ', '?', '!'
+local SHORT_READ, UNFINISHED_KEPT = ${SHORT_READ}, ${OUT_OF_TOUCH}
 
 local call, actions = redis.call, {}
 
-local function timeLeft(key)
-  return (tonumber(string.match(call('GETRANGE', key, 0, 20), '^%d+')) or 0) - now
-end
-
--- Gives the result's text, its mark and the mark's offset, or nothing.
+-- Gives the result's mark, the offset of its text and its time left, or nothing if it has ended.
 local function find(key)
-  if timeLeft(key) <= 0 then return end
-  local stored = call('GET', key)
-  local at = string.find(stored, '%D')
-  return string.sub(stored, at + 1), string.sub(stored, at, at), at - 1
+  local ends, mark = string.match(call('GETRANGE', key, '0', '20'), '^(%d+)(.)')
+  if ends and ends + 0 > now then return mark, #ends + 1, ends - now end
 end
 
-function actions.read(key)
-  local text, mark = find(key)
-  return mark == FINAL and { text } or NONE
+local function hasAt(key, offset, text)
+  return call('GETRANGE', key, offset, offset + #text - 1) == text
+end
+
+local function beginning(key, start, most)
+  local text = call('GETRANGE', key, start, start + most - 1)
+  return { text, #text < most and #text or call('STRLEN', key) - start }
 end
 
 -- Gives the error with which a full Redis refuses a write, or false if there is room. Redis refuses nothing after a
@@ -46,32 +53,77 @@ local function noRoom(key)
   return refusal
 end
 
-function actions.readBeforeRun(key)
-  local text, mark, offset = find(key)
-  if not text then return noRoom(key) or NONE end
+-- A result whose work is done must be stored even if Redis is full. A script may then write once it has made a write
+-- that needs no memory, even one that fails.
+local function insistOnRoom(key)
+  if noRoom(key) then redis.pcall('HDEL', key, '') end
+end
+
+function actions.read(key, _, most)
+  local mark, start = find(key)
+  return mark == FINAL and beginning(key, start, most) or NONE
+end
+
+function actions.readBeforeRun(key, _, most)
+  local mark, start = find(key)
+  if not mark then return noRoom(key) or NONE end
   if mark == PROVISIONAL then
-    -- A full Redis lets a script write once it has made a write that needs no memory, even one that fails.
-    if noRoom(key) then redis.pcall('HDEL', key, '') end
-    call('SETRANGE', key, offset, FINAL)
+    insistOnRoom(key)
+    call('SETRANGE', key, start - 1, FINAL)
   end
-  return { text }
+  return beginning(key, start, most)
+end
+
+function actions.readPiece(key, runId, offset, most)
+  local mark, start = find(key)
+  if not mark or not hasAt(key, start, runId .. ' ') then return NONE end
+  return { call('GETRANGE', key, start + offset, start + offset + most - 1) }
+end
+
+local function stays(mark, stale)
+  return mark == FINAL or mark == PROVISIONAL and stale == 1
+end
+
+local function headOf(keep, stale)
+  return string.format('%.0f', now + keep) .. (stale == 1 and PROVISIONAL or FINAL)
 end
 
 function actions.save(key, text, keep, stale)
-  local earlier, mark = find(key)
-  if earlier and (mark == FINAL or stale == 1) then return { earlier } end
-  noRoom(key)
-  -- The work is done, so this must not fail. A full Redis lets a script write once it has deleted something.
-  call('DEL', key)
-  call('SET', key, string.format('%.0f', now + keep) .. (stale == 1 and PROVISIONAL or FINAL) .. text)
+  local mark, start = find(key)
+  if stays(mark, stale) then return beginning(key, start, SHORT_READ) end
+  insistOnRoom(key)
+  call('SET', key, headOf(keep, stale) .. text)
   if expires then call('PEXPIRE', key, keep) end
   return OK
 end
 
+function actions.savePiece(key, id, keep, stale, offset, length)
+  local run, piece = string.match(id, '^(%S+ )(.*)')
+  local head = headOf(keep, stale)
+  local function unfinishedHead(saved) return string.format('%0' .. #head - 1 .. 'd', saved) .. UNFINISHED end
+  if offset == 0 then
+    local mark, start = find(key)
+    if stays(mark, stale) then return beginning(key, start, SHORT_READ) end
+    -- A provisional result must stay until its replacement is complete. And a runner that has lost its lock does not
+    -- start over another's pieces, or the two could keep undoing each other's.
+    if mark or stale == 1 and call('EXISTS', key) == 1 and not hasAt(key, #head, run) then return SAVE_WHOLE end
+    insistOnRoom(key)
+    -- Made at its full length, since Redis gives a string that grows up to twice the memory that it needs.
+    call('DEL', key)
+    call('SETRANGE', key, #head + length - 1, ' ')
+  elseif hasAt(key, 0, unfinishedHead(offset) .. run) then insistOnRoom(key)
+  else return NONE end
+  local saved = offset + #piece
+  call('SETRANGE', key, #head + offset, piece)
+  call('SETRANGE', key, 0, saved < length and unfinishedHead(saved) or head)
+  if expires then call('PEXPIRE', key, saved < length and UNFINISHED_KEPT or keep) end
+  return OK
+end
+
 function actions.expire(key)
-  local left = timeLeft(key)
-  if left <= 0 then call('UNLINK', key) end
-  return math.max(left, 0)
+  local _, _, left = find(key)
+  if not left then call('UNLINK', key) end
+  return left or 0
 end
 
 return runActions(actions)
