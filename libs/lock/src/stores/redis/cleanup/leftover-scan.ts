@@ -1,7 +1,9 @@
-import { now } from '../../../core/clock.js';
+import { now, sleep } from '../../../core/clock.js';
+import { RETRY_LATER } from '../../../core/time-limits.js';
 import type { Connection } from '../connection/connection.js';
 import type { Context } from '../batching/operation.js';
 
+/** How long one instance scans before another may take over. */
 const TURN = 1000;
 
 /** One page of the names on one server that match `pattern`, and the cursor of the next. */
@@ -43,8 +45,10 @@ export class LeftoverScan {
     try {
       for (const end = now() + TURN; this.reached !== 'end' && now() < end;) {
         const [cursor, names] = await scanPage(this.connection, this.reached, context.names.pattern(''));
-        if (!names.every((name) => context.names.isPermanent(name) || context.sweepLater(name, 0))) return;
-        this.reached = cursor === '0' ? 'end' : cursor;
+        const taken = names.every((name) => context.names.isPermanent(name) || context.sweepLater(name, 0));
+        // The sweeper takes no more names until it has indexed some, and this page is then read again.
+        if (!taken) await sleep(RETRY_LATER / 2);
+        else this.reached = cursor === '0' ? 'end' : cursor;
       }
     } catch (error) {
       if (!/^NOPERM|unknown command/.test((error as Error).message)) return;

@@ -3,11 +3,16 @@ import { now, pollUntil, Sleeper } from '../../../core/clock.js';
 import { type Answer, answer, type Reply } from '../../../core/store.js';
 import { DEFAULT_WAIT, GRACE, RETRY_LATER, RETRY_SOON } from '../../../core/time-limits.js';
 import { tidy } from '../features/lock-operations.js';
-import type { Context } from '../batching/operation.js';
+import type { Context, Operation } from '../batching/operation.js';
 import { SWEEP } from '../scripts/sweep.js';
 
+/** One step of clean-up. The next begins only when it is done, so a request never waits behind more than that. */
 const NAMES_AT_ONCE = 256;
-/** Past this many names that the index has not taken, it is out of reach, and memory matters more. */
+/** Indexing takes larger steps once it is this many behind, so that it keeps up with a very busy instance. */
+const STEPS_BEHIND_MAX = 64;
+/** The scan waits while this many names are unindexed, which leaves room for the names that calls are writing. */
+const SCANNED_MAX = 5000;
+/** With this many names unindexed, the index is out of reach. Further names are dropped, to bound the memory. */
 const UNINDEXED_MAX = 250_000;
 /** If the instance that took a name dies, another gets it after this long. */
 const TAKEN_FOR = 30_000;
@@ -31,16 +36,16 @@ export class Sweeper {
     private readonly needed: () => boolean,
   ) {}
 
-  /** Gives whether it could take the name. */
+  /** Gives whether it could take the name. The scan's names have a `span` of 0. */
   note(name: string, span: number): boolean {
-    if (this.closed || this.unindexed.size >= UNINDEXED_MAX) return false;
+    if (this.closed || this.unindexed.size >= (span > 0 ? UNINDEXED_MAX : SCANNED_MAX)) return false;
     this.unindexed.set(name, now() + span);
     if (!this.indexing) void this.keepIndexing();
     return true;
   }
 
   async run(): Promise<void> {
-    // The first look is for what was written under another policy.
+    // The first look does not depend on `needed`, since the index may be left over from another policy.
     for (let left = true; !this.closing;) {
       let rest = LOOK_EVERY;
       if (left || this.needed()) {
@@ -68,12 +73,17 @@ export class Sweeper {
     this.indexing = true;
     while (this.unindexed.size > 0 && !this.closed) {
       await this.gathering.until(now() + (this.closing ? RETRY_SOON : RETRY_LATER));
-      if (!this.closed) await Promise.all(Array.from(this.unindexed, ([name, end]) => this.index(name, end)));
+      const names = [...this.unindexed.keys()];
+      const step = Math.max(NAMES_AT_ONCE, Math.ceil(names.length / STEPS_BEHIND_MAX));
+      for (let from = 0; from < names.length && !this.closed; from += step) {
+        await Promise.all(names.slice(from, from + step).map((name) => this.index(name)));
+      }
     }
     this.indexing = false;
   }
 
-  private async index(name: string, end: number): Promise<void> {
+  private async index(name: string): Promise<void> {
+    const end = this.unindexed.get(name)!;
     // In whole seconds, so that names of about the same age share one action.
     const span = Math.max(Math.ceil((end - now()) / 1000), 0) * 1000;
     const { status } = await this.ask(this.context.names.index(), `note ${span}`, name);
@@ -102,16 +112,15 @@ export class Sweeper {
     const { names } = this.context;
     const expiry = names.expiryAction(name);
     if (expiry) return this.ask(name, expiry.action, '', expiry.script);
-    return names.keyOf(name) ? this.context.submit(tidy(name)) : Promise.resolve(answer(0));
+    return names.keyOf(name) ? this.submit(tidy(name)) : Promise.resolve(answer(0));
   }
 
   private ask<T>(key: string, action: string, id = '', script = SWEEP): Reply<Answer<T>> {
-    return this.context.submit({
-      script,
-      key,
-      action,
-      id,
-      decode: (outcome) => answer(outcome as T),
-    });
+    return this.submit({ script, key, action, id, decode: (outcome) => answer(outcome as T) });
+  }
+
+  /** With an expiry it counts as a request, and so queues behind renewals, releases and the requests before it. */
+  private submit<T>(operation: Operation<T>): Reply<T> {
+    return this.context.submit({ ...operation, expiresAt: now() + DEFAULT_WAIT });
   }
 }
