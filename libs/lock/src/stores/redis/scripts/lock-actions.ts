@@ -54,6 +54,7 @@ function actions.withdraw(id)
   return c.deadline > 0 and isForced(c) and FORCED or CONTENDED
 end
 
+-- A holder that was one too many learns that from its release.
 function actions.release(id)
   revokeSurplus()
   return actions.withdraw(id)
@@ -78,6 +79,9 @@ local function defineOtherActions()
     c.putBack = c.putBack or mode == RESTORING
     if not quiet then revokeSurplus() end
     if c.forced then return FORCED end
+    -- The mark has done its work. If it stayed, a later snapshot could bring this claim back, after its end, as one
+    -- that is certainly at work.
+    if not quiet and allows(lock.holding) then c.putBack = false end
     if sentAt >= c.stamp then c.stamp, c.who, c.note = sentAt, sender, op.note
     elseif op.name == 'extend' then return OK end
     endsAt(c, op.name == 'renew' and math.max(c.deadline, now + op.ttl) or now + op.ttl)

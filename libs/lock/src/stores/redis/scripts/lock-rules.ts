@@ -109,18 +109,27 @@ local function liveHolders(most)
   return holders
 end
 
--- After a loss of data there can be more holders than a limit allows. Those that were put back are
--- certainly at work, so they stand first, and then the latest grants.
+-- After a loss of data there can be more holders than a limit allows. Those that were put back are certainly at work,
+-- so they stand first. Next come fixed leases, whose takers may have left, and within each kind the latest grants.
 local function revokeSurplus()
   if allows(lock.holding) then return end
   local holders, room = liveHolders(math.huge), math.huge
   table.sort(holders, function(one, other)
     if (not one.putBack) ~= (not other.putBack) then return not other.putBack end
+    if not one.putBack and one.fixed ~= other.fixed then return one.fixed end
     return one.token > other.token
   end)
+  local best = holders[1]
   for place, c in ipairs(holders) do
+    -- During the quiet period, one that has not been put back yet may still be. It cannot be judged until the end.
+    if quiet and not c.putBack then return end
     if c.limit ~= READER then room = math.min(room, c.limit) end
-    if place > room then revoke(c) end
+    if place > room then
+      revoke(c)
+      -- Nobody would take a revoked fixed lease out. It had certainly ended, or been adopted, if a later grant of
+      -- this key could not have been made beside it.
+      if c.fixed and not c.putBack and c.token <= best.token and (c.limit == 1 or best.limit == 1) then drop(c) end
+    end
   end
 end
 
