@@ -1,3 +1,4 @@
+import { hostname } from 'node:os';
 import { hold, scenario, until } from '../faults/harness';
 import { TOPOLOGIES, withoutFailover } from '../recovery/losses';
 import { host } from '../support/ports';
@@ -28,7 +29,7 @@ scenario(
     const holder = await hold(await world.service(topology, { ttl: '1m' }), world.key);
     const { code, out } = await commandLine('doctor', ...addressOf(topology));
     expect([code, out]).toEqual([0, expect.stringMatching(/\nThis Redis is fit for locks\.\n$/)]);
-    expect(out).toContain(`1 connected: ${holder.lock.id.split('.')[0]}`);
+    expect(out).toContain(`1 connected: ${hostname()}:${process.pid}`);
     expect(await holder.finish()).toBe('done');
   },
 );
@@ -70,6 +71,18 @@ scenario('doctor fails for just those users with whom start-up fails', ['single'
     expect(found.text).not.toContain('secret');
   }
 });
+
+scenario(
+  'doctor asks for `evictionPolicy` where the server does not tell its own',
+  ['single'],
+  async (world) => {
+    const server = await world.start({ config: { user: 'default on nopass ~* &* +@all -info' } });
+
+    expect((await doctor(server)).text).toMatch(/^warn eviction .*`evictionPolicy`.*will not start/m);
+    expect((await doctor(server, '--allow-eviction')).text).not.toContain('evictionPolicy');
+    await expect(world.service(server)).rejects.toThrow('evictionPolicy');
+  },
+);
 
 scenario('doctor notices wake-ups that vanish on the way', ['single'], async (world) => {
   const proxy = world.own(await startProxy(await world.start()));
@@ -120,9 +133,9 @@ scenario(
 scenario('doctor says whom a quiet period waits for, and does not end it', ['single'], async (world) => {
   const server = await world.start();
   const { a, routeA } = await world.pair(server, { ttl: '30s' });
-  const { lock } = await hold(a, world.key);
+  await hold(a, world.key);
   const record = () => server.client.hgetall('lock:~locked:record:{lock:~locked:server:0}');
-  const member = lock.id.split('.')[0];
+  const member = `${hostname()}:${process.pid}`;
   routeA.refuse();
   await server.client.save();
   await server.restart({ snapshot: true });

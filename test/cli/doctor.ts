@@ -13,9 +13,9 @@ export async function doctor(topology, ...flags: string[]) {
   return { fit, text: lines.join('\n'), troubles: lines.filter((line) => !line.startsWith('ok')) };
 }
 
-/** Whether an application starts on it. */
+/** Whether an application starts on it, if it states the eviction policy as `doctor` advises. */
 export const starts = (world: World, topology) =>
-  world.service(topology).then(
+  world.service(topology, { evictionPolicy: 'noeviction' }).then(
     () => true,
     () => false,
   );

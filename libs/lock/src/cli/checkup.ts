@@ -13,12 +13,14 @@ import { newName } from '../stores/redis/recovery/recognizer.js';
 import { HEARTBEAT } from '../stores/redis/scripts/heartbeat.js';
 import type { Server } from '../stores/redis/server.js';
 import { setupError } from '../stores/redis/setup-error.js';
+import { idleReplicas, staleSentinelEntries } from './replication.js';
 
 export interface Finding {
   readonly check:
     | 'connection'
     | 'version'
     | 'topology'
+    | 'replication'
     | 'eviction'
     | 'permissions'
     | 'wake-ups'
@@ -34,6 +36,8 @@ export interface Finding {
 
 export interface Member {
   readonly id: string;
+  /** Its `host:pid`, or its id if it has not said that. */
+  readonly name: string;
   readonly unseenFor: number;
   /** The quiet period waits for it. */
   readonly awaited: boolean;
@@ -44,8 +48,8 @@ export interface Checkup {
   readonly info?: Info;
   /** Several shards are behind its address. */
   readonly sharded?: boolean;
-  /** Set if the checks ran to their end. `legacy`: release 0.1.0, which is on no roster, uses it too. */
-  readonly roster?: { readonly members: Member[]; readonly legacy: boolean };
+  /** Set if the checks ran to their end. */
+  readonly roster?: Member[];
 }
 
 const SIGNS: Record<FailoverSign, string> = {
@@ -57,13 +61,13 @@ const SIGNS: Record<FailoverSign, string> = {
 
 export async function checkServer(server: Server, names: Names, allowEviction: boolean): Promise<Checkup> {
   const { connection, placement } = server;
-  const [legacyRecord, spare] = [placement.localName(names.legacyRecord)!, placement.localName(names.probe)!];
-  const findings: Finding[] = [];
+  const [leaseRecord, spare] = [placement.localName(names.leaseRecord)!, placement.localName(names.probe)!];
+  const findings = staleSentinelEntries(placement);
   try {
     const obstacle = server.obstacle();
     if (obstacle) throw obstacle;
     const info = await readInfo(connection);
-    findings.push(version(info), eviction(info, allowEviction));
+    findings.push(version(info), eviction(info, allowEviction), ...idleReplicas(info, placement));
     if (info?.role === 'slave') {
       const fix = 'Give the address of its primary';
       return {
@@ -75,7 +79,7 @@ export async function checkServer(server: Server, names: Names, allowEviction: b
       };
     }
     const { sign, sharded } = await probe(connection, names, spare, placement.cluster !== undefined);
-    const fields = await tryHeartbeat(connection, names.records(legacyRecord), sign);
+    const fields = await tryHeartbeat(connection, names.records(leaseRecord), sign);
     const [seconds] = (await connection.call('time')) as string[];
     findings.push(await permissions(connection, names, info), await wakeUps(connection, names, spare));
     findings.push({ check: 'failover', status: 'ok', text: SIGNS[sign] });
@@ -98,7 +102,8 @@ export function faultOf(error: Error, names: Names): Finding {
   if (text.includes('certificate'))
     return failed('connection', 'For this command, give that certificate with --ca');
   // The other faults of a set-up say their own fix.
-  return failed(text.includes('failover') ? 'failover' : text.includes('Lua') ? 'version' : 'connection');
+  if (text.includes('failover')) return failed('failover');
+  return failed(text.includes('Lua') ? 'version' : 'connection');
 }
 
 function aclFix({ prefix }: Names): string {
@@ -106,19 +111,20 @@ function aclFix({ prefix }: Names): string {
 }
 
 function version({ valkey_version: valkey, redis_version: redis }: Info = {}): Finding {
-  return {
-    check: 'version',
-    status: 'ok',
-    text: valkey ? `Valkey ${valkey}` : redis ? `Redis ${redis}` : 'not told',
-  };
+  const text = (valkey && `Valkey ${valkey}`) || (redis && `Redis ${redis}`) || 'not told';
+  return { check: 'version', status: 'ok', text };
 }
 
 function eviction(info: Info = {}, allowed: boolean): Finding {
   const check = 'eviction';
   const policy = info.maxmemory_policy;
   const fix = 'Set maxmemory-policy to noeviction or a volatile-* policy';
-  if (!policy)
-    return { check, status: 'warn', text: 'the server does not tell its policy, so check it yourself', fix };
+  if (!policy) {
+    const text =
+      'the server does not tell its policy, so check yourself that it is noeviction or a volatile-* one';
+    const state = 'Set `evictionPolicy` to that policy, or the application will not start';
+    return { check, status: 'warn', text, fix: allowed ? fix : state };
+  }
   if (!evictionRisk(info))
     return {
       check,
@@ -128,7 +134,7 @@ function eviction(info: Info = {}, allowed: boolean): Finding {
   return { check, status: allowed ? 'warn' : 'fail', text: `${policy} may evict a held lock`, fix };
 }
 
-/** Uses the commands that a heartbeat needs, and gives the record. The script expects no real epoch, so it only reads. */
+/** Tries the commands that a heartbeat needs, and gives the record. Told of an epoch that never exists, it only reads. */
 async function tryHeartbeat(
   connection: Connection,
   records: Records,
@@ -142,21 +148,18 @@ async function tryHeartbeat(
   return (await connection.call('hgetall', [records.record])) as Record<string, string>;
 }
 
-function rosterOf(record: Record<string, string>, time: number): Checkup['roster'] {
-  const members = Object.entries(record).flatMap(([name, entry]) => {
-    const [, seenAt, awaited] = entry.split(' ');
-    if (!name.startsWith('m:')) return [];
+function rosterOf(record: Record<string, string>, time: number): Member[] {
+  return Object.entries(record).flatMap(([field, entry]) => {
+    if (!field.startsWith('m:')) return [];
+    const id = field.slice(2);
+    const [, seenAt, awaited, owner] = entry.split(' ');
     return {
-      id: name.slice(2),
+      id,
+      name: owner || id,
       unseenFor: time - Number(seenAt),
       awaited: record.quiet === '1' && awaited === '1',
     };
   });
-  // Only that release leaves these fields without a space at the end.
-  const legacyUntil = [record.state1, record.canary1].map(
-    (text = '') => /"longestUntil":(\d+).*\}$/.exec(text)?.[1],
-  );
-  return { members, legacy: [record.legacyUntil, ...legacyUntil].some((until) => Number(until) > time) };
 }
 
 async function permissions(connection: Connection, names: Names, info: Info | undefined): Promise<Finding> {

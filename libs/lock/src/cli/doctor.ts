@@ -17,6 +17,7 @@ const ORDER = [
   'connection',
   'version',
   'topology',
+  'replication',
   'eviction',
   'permissions',
   'wake-ups',
@@ -26,7 +27,7 @@ const ORDER = [
 const SILENT = new Log({ log() {}, warn() {}, error() {} });
 /** An instance renews its entry on the roster every 5 s. */
 const SEEN_WITHIN = 10_000;
-const IDS_SHOWN = 10;
+const NAMES_SHOWN = 10;
 
 /** Says whether a Redis is fit for locks. It fails if start-up would, or if no lock could be granted. */
 export async function doctor(place: Place, allowEviction: boolean): Promise<Output> {
@@ -112,11 +113,8 @@ function topology(servers: Examined[], { redis, quorum }: Where, { sentinel }: P
     const text = `a Cluster of ${counted(servers.length, 'shard')}; the application must pass an ioredis Cluster, not a URL`;
     return [{ check, status: 'ok', text }];
   }
-  const what = sentinel
-    ? 'the primary that the Sentinels name'
-    : sharded
-      ? 'shards behind one address'
-      : 'one server';
+  const behindAddress = sharded ? 'shards behind one address' : 'one server';
+  const what = sentinel ? 'the primary that the Sentinels name' : behindAddress;
   const replicas = info?.connected_slaves
     ? `, with ${counted(Number(info.connected_slaves), 'replica')}`
     : '';
@@ -125,21 +123,18 @@ function topology(servers: Examined[], { redis, quorum }: Where, { sentinel }: P
 
 function instances(servers: Examined[]): Finding[] {
   const check = 'instances';
-  const rosters = servers.flatMap(({ roster }) => roster ?? []);
-  if (rosters.length === 0) return [];
-  const idsOf = (wanted: (member: Member) => boolean): string[] => [
-    ...new Set(rosters.flatMap(({ members }) => members.filter(wanted).map(({ id }) => id))),
+  if (!servers.some(({ roster }) => roster)) return [];
+  const members = servers.flatMap(({ roster = [] }) => roster);
+  const namesOf = (wanted: (member: Member) => boolean): string[] => [
+    ...new Map(members.filter(wanted).map(({ id, name }) => [id, name])).values(),
   ];
-  const present = idsOf(({ unseenFor }) => unseenFor < SEEN_WITHIN);
-  const awaited = idsOf((member) => member.awaited);
-  const legacy = rosters.some((roster) => roster.legacy);
+  const present = namesOf(({ unseenFor }) => unseenFor < SEEN_WITHIN);
+  const awaited = namesOf((member) => member.awaited);
   const connected =
     present.length > 0
       ? `${present.length} connected: ${listed(present)}`
       : 'none is connected. If your application sets `prefix`, give the same --prefix';
-  const findings: Finding[] = [
-    { check, status: 'ok', text: connected + (legacy ? '; release 0.1.0 has been seen lately' : '') },
-  ];
+  const findings: Finding[] = [{ check, status: 'ok', text: connected }];
   if (awaited.length > 0) {
     const text = `Redis started or lost data, and its quiet period waits for ${listed(awaited)}`;
     findings.push({
@@ -152,9 +147,9 @@ function instances(servers: Examined[]): Finding[] {
   return findings;
 }
 
-function listed(ids: string[]): string {
-  const rest = ids.length > IDS_SHOWN ? ` and ${ids.length - IDS_SHOWN} more` : '';
-  return ids.toSorted().slice(0, IDS_SHOWN).join(', ') + rest;
+function listed(names: string[]): string {
+  const rest = names.length > NAMES_SHOWN ? ` and ${names.length - NAMES_SHOWN} more` : '';
+  return names.toSorted().slice(0, NAMES_SHOWN).join(', ') + rest;
 }
 
 function counted(count: number, noun: string): string {

@@ -22,8 +22,11 @@ export async function watch(look: () => Promise<Output>, json: boolean): Promise
   while (reading) {
     const start = now();
     let failed = false;
-    const looking = look().catch((error: unknown) => ((failed = true), trouble(describe(error))));
-    // An old table would pass for the present one.
+    const looking = look().catch((error: unknown) => {
+      failed = true;
+      return trouble(describe(error));
+    });
+    // A slow look replaces the old table with a notice, or the reader would take that table for the present one.
     let output: Output | undefined;
     while (reading && !(output = await orAfter(looking, PATIENCE, undefined))) {
       show(trouble(`Redis has not finished answering in ${Math.round((now() - start) / 1000)} s`));

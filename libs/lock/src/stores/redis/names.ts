@@ -64,7 +64,6 @@ export class Names {
 
   /** On Cluster, `number` picks a name that falls on a given shard. */
   readonly leaseRecord = (number: number): string => `${this.own}server:${number}`;
-  readonly legacyRecord = this.leaseRecord;
 
   /** The record's name derives from the lease record's, and has the same slot. */
   records(leaseRecord: string): Records {

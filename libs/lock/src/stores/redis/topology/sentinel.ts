@@ -1,49 +1,44 @@
 import { Alarm, now } from '../../../core/clock.js';
 import { REPLICA_WAIT, WITNESS_EVERY } from '../../../core/time-limits.js';
 import type { Connection, Endpoint } from '../connection/connection.js';
-import { fieldsOf } from '../recovery/heartbeat.js';
 import type { Context } from '../batching/operation.js';
-import { wholeKeyspace } from './placement.js';
-import { type Info, readInfo } from '../connection/probe.js';
+import { readInfo } from '../connection/probe.js';
+import { attachedReplicas } from '../features/replica-check.js';
 import { Server } from '../server.js';
-import { SetupError, setupError } from '../setup-error.js';
-import { type Address, nameOf, type Topology, translated } from './topology.js';
+import { setupError } from '../setup-error.js';
+import { type Placement, wholeKeyspace } from './placement.js';
+import { askSentinel, isAmong, liveReplicas, type SentinelView, staleEntries } from './sentinel-view.js';
+import { type Address, nameOf, type Topology } from './topology.js';
 import { confirmedAt, Witness } from './witness.js';
 
-/** One Sentinel's view of the primary. */
-interface View {
-  id: string;
-  primary: Address;
-  epoch: number;
-  /** It thinks that the primary is down. */
-  doubts: boolean;
-  /** It is about to promote another. */
-  replacing: boolean;
-  /** The address of each, as the primary's INFO gives it. */
-  replicas: string[];
-  liveReplicas: number;
-  others: (Address & { id: string })[];
+export interface SentinelPlacement extends Placement {
+  /** The entries that the Sentinels have for servers that are down. */
+  staleEntries(): ReturnType<typeof staleEntries>;
 }
 
 /**
  * Follows the primary that the Sentinels name. A deposed primary goes on taking writes, so it is believed only
- * while a majority of Sentinels, or else every one of its replicas, has recently confirmed it.
+ * while at least half of the Sentinels, or else every one of its replicas, have recently confirmed it.
  */
 export class SentinelTopology implements Topology {
-  private readonly sentinels = new Map<string, Witness<View>>();
+  private readonly sentinels = new Map<string, Witness<SentinelView>>();
   private readonly seeds: Set<string>;
-  private readonly placement = {
+  private readonly placement: SentinelPlacement = {
     ...wholeKeyspace(),
     witnesses: {
       ask: () => [...this.sentinels.values(), this.replicas].forEach((witness) => witness?.poll()),
-      replicas: () => this.view!.liveReplicas,
+      replicas: () => liveReplicas(this.view!),
+      hint: () => this.hint(),
     },
+    staleEntries: () => staleEntries(this.latestViews(), this.options.name!),
   };
   private readonly alarm = new Alarm(() => this.fallBack());
   private server: Server | undefined;
   /** The view that `server` came from. */
-  private view: View | undefined;
+  private view: SentinelView | undefined;
+  /** When the Sentinels that last confirmed the primary were asked. */
   private confirmed = -Infinity;
+  /** Asks the primary for its replicas' word, while that of the Sentinels is missing. */
   private replicas: Witness<boolean> | undefined;
 
   constructor(
@@ -85,64 +80,50 @@ export class SentinelTopology implements Topology {
     this.sentinels.set(nameOf(address), new Witness(options, this.ask, this.weigh));
   }
 
-  private readonly ask = async (connection: Connection): Promise<View> => {
-    const { name, natMap } = this.options;
-    const ask = (...args: string[]): Promise<unknown> => connection.call('sentinel', args);
-    const [id, named, master, others, replicas] = await Promise.all([
-      // Redis 6.0 has no such command.
-      ask('myid').catch(async () => (await readInfo(connection, 'server'))?.run_id),
-      ask('get-master-addr-by-name', name!),
-      ask('master', name!),
-      ask('sentinels', name!),
-      ask('replicas', name!),
-    ]).catch((error: Error) => {
-      if (!error.message.includes('No such master')) throw error;
-      throw new SetupError(`the Sentinels know no primary by the \`name\` "${name}"`);
-    });
-    const [host, port] = named as string[];
-    const state = fieldsOf(master);
-    const known = (replicas as unknown[]).map(fieldsOf);
-    return {
-      id: id as string,
-      primary: translated({ host, port: Number(port) }, natMap),
-      epoch: Number(state['config-epoch']),
-      // Once it has promoted a replica it names that one, while its flags still describe the old primary.
-      doubts: state.flags.includes('_down') && state.ip === host && state.port === port,
-      replacing: state.flags.includes('failover_in_progress') && state.ip === host && state.port === port,
-      replicas: known.map((replica) => `${replica.ip}:${replica.port}`),
-      liveReplicas: known.filter(({ flags }) => !flags.includes('s_down')).length,
-      others: (others as unknown[]).map(fieldsOf).map((other) => ({
-        ...translated({ host: other.ip, port: Number(other.port) }, natMap),
-        id: other.runid,
-      })),
-    };
-  };
+  private readonly ask = (connection: Connection): Promise<SentinelView> =>
+    askSentinel(connection, this.options);
+
+  /** The Sentinels that have answered lately. Each is there once, although it can have two addresses. */
+  private heard(): Witness<SentinelView>[] {
+    const recent = [...this.sentinels.values()].filter((each) => each.recent);
+    return [...new Map(recent.map((each) => [each.view!.id, each])).values()];
+  }
+
+  /** The views of those Sentinels, or if there are none, the last that was followed. */
+  private latestViews(): SentinelView[] {
+    const views = this.heard().map(({ view }) => view!);
+    return views.length > 0 ? views : [this.view!];
+  }
+
+  /** Says so if too few Sentinels answer, and entries for servers that have gone may be the reason. */
+  private hint(): Error | undefined {
+    const stale =
+      this.heard().length < confirmationsNeeded(this.latestViews()) && this.placement.staleEntries();
+    if (!stale) return undefined;
+    return new Error(
+      `nobody confirms that ${this.server!.address} is still the primary, and ${stale.text}. ${stale.fix}`,
+    );
+  }
 
   private readonly weigh = (): void => {
-    // By id, since one Sentinel can have two addresses.
-    const recent = [...this.sentinels.values()].filter((each) => each.recent);
-    const heard = [...new Map(recent.map((each) => [each.view!.id, each])).values()];
+    const heard = this.heard();
     const views = heard.map(({ view }) => view!);
     if (views.length === 0) return;
     const newest = views.reduce((best, view) => (view.epoch > best.epoch ? view : best));
-    const majority = Math.floor(Math.max(...views.map(({ others }) => others.length + 1)) / 2) + 1;
-    // A Sentinel that was cut off still names the old primary; only a majority can overrule a later epoch.
+    const majority = Math.floor(groupSize(views) / 2) + 1;
+    // A Sentinel that was cut off still names the old primary. So a view with an earlier epoch than the one that is
+    // followed counts only if a majority has answered, as after the whole group was set up anew.
     if (!this.view || newest.epoch >= this.view.epoch || views.length >= majority) this.follow(newest);
     this.discover(views);
 
     const agreeing = heard.filter(({ view }) => nameOf(view!.primary) === this.server!.address);
     if (agreeing.some(({ view }) => view!.replacing)) return;
-    this.confirmed = Math.max(
-      this.confirmed,
-      confirmedAt(
-        agreeing.filter(({ view }) => !view!.doubts),
-        majority,
-      ),
-    );
+    const confirming = agreeing.filter(({ view }) => !view!.doubts);
+    this.confirmed = Math.max(this.confirmed, confirmedAt(confirming, confirmationsNeeded(views)));
     this.server!.vouch(this.confirmed);
   };
 
-  private follow(view: View): void {
+  private follow(view: SentinelView): void {
     this.view = view;
     if (nameOf(view.primary) === this.server?.address) return;
     void this.server?.close(false);
@@ -152,11 +133,11 @@ export class SentinelTopology implements Topology {
     this.server = new Server(this.context, this.primaryOptions(), this.placement);
   }
 
-  private discover(views: View[]): void {
+  private discover(views: SentinelView[]): void {
     if (this.options.updateSentinels === false) return;
     const others = views.flatMap((view) => view.others);
     const known = new Set(views.map(({ id }) => id));
-    for (const { id, ...address } of others) if (!known.has(id)) this.watch(address);
+    for (const { id, host, port } of others) if (!known.has(id)) this.watch({ host, port });
     const listed = new Set(others.map(nameOf));
     for (const [name, sentinel] of this.sentinels) {
       if (this.seeds.has(name) || listed.has(name) || sentinel.recent) continue;
@@ -188,19 +169,24 @@ export class SentinelTopology implements Topology {
   private readonly askReplicas = async (connection: Connection): Promise<boolean> => {
     const { names, instance } = this.context;
     const before = attachedReplicas(await readInfo(connection, 'replication'));
-    if (before.length === 0 || !this.view!.replicas.every((replica) => before.includes(replica)))
-      return false;
+    const attached = await Promise.all(this.view!.replicas.map((replica) => isAmong(replica, before)));
+    if (before.length === 0 || attached.includes(false)) return false;
     const [, acknowledged, info] = await Promise.all([
-      connection.call('hset', [names.records(names.legacyRecord(0)).record, 'probe', instance.id]),
+      connection.call('hset', [names.records(names.leaseRecord(0)).record, 'probe', instance.id]),
       connection.call('wait', [before.length, REPLICA_WAIT], REPLICA_WAIT),
       readInfo(connection, 'replication'),
     ]);
-    return acknowledged === before.length && String(attachedReplicas(info)) === String(before);
+    const unchanged = String(attachedReplicas(info).map(nameOf)) === String(before.map(nameOf));
+    return acknowledged === before.length && unchanged;
   };
 }
 
-function attachedReplicas(info: Info | undefined): string[] {
-  return Object.values(info ?? {}).flatMap(
-    (line) => /^ip=(.*),port=(\d+)/.exec(line!)?.slice(1).join(':') ?? [],
-  );
+/** How many Sentinels there are, by the one that knows of the most. Those that are down count too. */
+function groupSize(views: SentinelView[]): number {
+  return Math.max(...views.map(({ others }) => others.length + 1));
+}
+
+/** A failover takes the votes of more than half of the Sentinels, so any half includes one that took part in it. */
+function confirmationsNeeded(views: SentinelView[]): number {
+  return Math.ceil(groupSize(views) / 2);
 }

@@ -31,7 +31,10 @@ export class Witness<View> {
     return this.connection.cause;
   }
 
-  /** Asks now, unless it has just done so. An answer that is still out may be too old for what is being sent. */
+  /**
+   * Asks now, unless it has just done so. It does not wait for an answer that is still out, since that counts only
+   * from when it was asked for, which may be too long ago for the request that needs it.
+   */
   poll(): void {
     if (!this.connection.client) return;
     if (now() - this.lastAsked < WITNESS_EVERY / 10 || this.unanswered >= UNANSWERED_MAX) {
@@ -66,7 +69,7 @@ export class Witness<View> {
   }
 }
 
-/** The time at which the `needed`-th most recent of these testimonies was asked for. */
+/** The latest time since which `needed` of these witnesses have been asked, and have answered. */
 export function confirmedAt(witnesses: Witness<unknown>[], needed: number): number {
   return witnesses.map(({ askedAt }) => askedAt).sort((one, other) => other - one)[needed - 1] ?? -Infinity;
 }

@@ -1,0 +1,39 @@
+// The command line's check of a primary's replicas and Sentinels.
+import type { Info } from '../stores/redis/connection/probe.js';
+import { attachedReplicas } from '../stores/redis/features/replica-check.js';
+import type { Placement } from '../stores/redis/topology/placement.js';
+import type { SentinelPlacement } from '../stores/redis/topology/sentinel.js';
+import { nameOf } from '../stores/redis/topology/topology.js';
+import type { Finding } from './checkup.js';
+
+/** A replica reports once a second, so one that has not for this many seconds has stopped. */
+const LAG_MAX = 10;
+
+const REPLICA_FIX =
+  'Look at its log and its INFO replication. Results that are stored meanwhile are lost if it is promoted';
+
+/** Entries for servers that have gone count against the Sentinels that are left, until too few confirm the primary. */
+export function staleSentinelEntries(placement: Placement | SentinelPlacement): Finding[] {
+  const stale = 'staleEntries' in placement && placement.staleEntries();
+  return stale ? [{ check: 'replication', status: 'warn', ...stale }] : [];
+}
+
+export function idleReplicas(info: Info | undefined, placement: Placement): Finding[] {
+  const attached = attachedReplicas(info);
+  const troubles = attached.flatMap((replica) => {
+    if (!replica.online) return `the replica ${nameOf(replica)} is not replicating yet: it is in full sync`;
+    return replica.lag > LAG_MAX
+      ? `the replica ${nameOf(replica)} is not replicating: it has stopped answering`
+      : [];
+  });
+  const known = placement.witnesses?.replicas() ?? 0;
+  const detached = known - Number(info?.connected_slaves ?? known);
+  if (detached > 0) {
+    const which =
+      detached === 1
+        ? 'a replica that could be promoted is'
+        : `${detached} replicas that could be promoted are`;
+    troubles.push(`${which} not replicating from this primary`);
+  }
+  return troubles.map((text) => ({ check: 'replication', status: 'warn', text, fix: REPLICA_FIX }));
+}
