@@ -17,9 +17,12 @@ const takeTurns = async ({ locks, sleep }, key) => {
 const IN_TURN = ['in', 'out', 'in', 'out'];
 const lines = (instance) => instance.output.split('\n').filter(Boolean);
 
+/** Without INFO the server does not tell its eviction policy. */
+const STATED_POLICY = { evictionPolicy: 'noeviction' };
+
 const users: [string, string, RegExp[]][] = [
   ['only its own keys and channels', '~lock:* &lock:* +@all', []],
-  ['no INFO', '~* &* +@all -@dangerous', [/INFO/]],
+  ['no INFO', '~* &* +@all -@dangerous', []],
   ['no channels', '~* resetchannels +@all', [/may not subscribe/]],
 ];
 for (const [rights, rules, warnings] of users) {
@@ -29,7 +32,7 @@ for (const [rights, rules, warnings] of users) {
     async (world) => {
       const server = await world.start({ config: { user: `app on >secret ${rules}` } });
       const instance = await world.instance({
-        lockOptions: { redis: `redis://app:secret@${host}:${server.port}` },
+        lockOptions: { redis: `redis://app:secret@${host}:${server.port}`, ...STATED_POLICY },
       });
 
       expect(await instance.run(takeTurns, world.key)).toEqual(IN_TURN);
@@ -45,14 +48,17 @@ for (const [rights, rules, warnings] of users) {
 scenario('instances without INFO that start together on a new Redis can lock', ['single'], async (world) => {
   const server = await world.start({ config: { user: 'default on nopass ~* &* +@all -info' } });
 
-  const fleet = await Promise.all([1, 2, 3].map(() => world.service(server, { ttl: 20_000 })));
+  const fleet = await Promise.all(
+    [1, 2, 3].map(() => world.service(server, { ttl: 20_000, ...STATED_POLICY })),
+  );
 
   for (const locks of fleet) expect(await attempt(locks, world.key)).toBe('ran');
 });
 
 scenario('a holder without INFO outlasts an empty restart', ['single'], async (world) => {
   const server = await world.start({ config: { user: 'default on nopass ~* &* +@all -info' } });
-  expect(await holdThroughLoss(world, server, { lose: () => server.restart() })).toBe('done');
+  const loss = { options: STATED_POLICY, lose: () => server.restart() };
+  expect(await holdThroughLoss(world, server, loss)).toBe('done');
 });
 
 for (const [mistake, credentials] of [

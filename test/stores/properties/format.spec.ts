@@ -1,6 +1,6 @@
 // Old and new instances share one Redis during a deployment. If a literal here has to change, the format needs a
 // new name (`solo2`, `lock2`, `state2`), and the library must go on reading this one.
-import { ask, connect, Host, type Rig, START, startRig } from './rig';
+import { ask, type Rig, START, startRig } from './rig';
 import {
   decodeResult,
   encodeResult,
@@ -379,14 +379,14 @@ describe('a remembered result', () => {
 });
 
 describe('the record of a server', () => {
-  const legacyRecord = 'lock:~locked:server:0';
-  const record = `lock:~locked:record:{${legacyRecord}}`;
+  const leaseRecord = 'lock:~locked:server:0';
+  const record = `lock:~locked:record:{${leaseRecord}}`;
   const time = expect.any(Number);
 
   it('is written with the same fields', async () => {
     const { run_id: run, master_replid: replid } = await rig.server.info();
     const [name, number] = [expect.stringMatching(/^\w+$/), expect.stringMatching(/^\d+$/)];
-    const member = expect.stringMatching(/^30000 \d{13} 0$/);
+    const member = expect.stringMatching(/^(1|30000) \d{13} 0 \w+-host:1$/);
     expect(await redis.hgetall(record)).toEqual({
       ...{
         id: name,
@@ -396,43 +396,19 @@ describe('the record of a server', () => {
         slots: '',
         since: number,
         inherited: '0',
-        overtaken: '0',
         version: number,
       },
       ...{ quiet: '0', floorUntil: number, overlapUntil: number, awaited: '', unsure: '0', witnessed: '0' },
-      ...{ legacyUntil: '0', prunedAt: number, scanWanted: '0', scanAt: '0', cursor: '', recalled: '' },
+      ...{ prunedAt: number, scanWanted: '0', scanAt: '0', cursor: '', recalled: '' },
       ...{ 'm:ann': member, 'm:bob': member },
     });
   });
 
-  it('is also written in format 1', async () => {
-    const { run_id: run, master_replid: replid } = await rig.server.info();
-    expect(await redis.hgetall(legacyRecord)).toEqual({ state1: expect.stringMatching(/} $/) });
-    expect(JSON.parse(await redis.hget(legacyRecord, 'state1'))).toEqual({
-      history: { run, replid, since: 0, overlapUntil: 0, quietUntil: 1 },
+  it('keeps the longest lease where release 0.2.0 reads it', async () => {
+    expect(await redis.hgetall(leaseRecord)).toEqual({ state1: expect.stringMatching(/} $/) });
+    expect(JSON.parse(await redis.hget(leaseRecord, 'state1'))).toEqual({
       longest: 30_000,
       longestUntil: time,
-      sweptAt: 0,
     });
-  });
-
-  it('is read in format 1: a newcomer keeps the quiet period that another began', async () => {
-    const { run_id: run, master_replid: replid } = await rig.server.info();
-    const [since, end] = [Date.now(), Date.now() + 30_000];
-    const history = `{"run":"${run}","replid":"${replid}","since":${since},"overlapUntil":0,"quietUntil":${end}}`;
-    const state = `{"longest":30000,"longestUntil":${end},"sweptAt":0,"history":${history}}`;
-    await redis.hset('other:~locked:server:0', 'state1', state);
-
-    const host = new Host('cyd');
-    jest.spyOn(host.log, 'always').mockImplementation();
-    const newcomer = connect(host, rig.server.url, 'other:');
-    try {
-      await newcomer.open();
-      const answer = await ask(newcomer, 'acquire', claims.first, false);
-      expect(answer.status).toBe('unavailable');
-      expect(Date.now() + answer.retryAfter).toBeGreaterThanOrEqual(end);
-    } finally {
-      await newcomer.close();
-    }
   });
 });

@@ -10,9 +10,9 @@ interface Mark {
   readonly at: number;
   readonly per: number;
   readonly due: number;
-  /** It counts for calls that come before this. */
+  /** The mark counts against the calls that came before this. */
   readonly keep: number;
-  /** A period later, since such a call may be held up. */
+  /** When it is forgotten: a period after `keep`, since such a call may reach the store late. */
   readonly end: number;
   confirmed: boolean;
 }
@@ -36,7 +36,8 @@ export class MemoryJobs {
   private turn({ key, id, per, slack, tick, age }: TurnRequest, takes: boolean): TurnState {
     const time = now();
     const last = this.marks.get(key);
-    // A forgotten mark may have counted until a period ago, so no call is taken to have come before that.
+    // A mark that is gone may have counted until one period ago. A call that is older than that is treated as if it
+    // came then, or it could take a turn that was already spent.
     const at = time - (last ? age : Math.min(age, per));
     const mark = last && last.keep > at ? last : undefined;
     let due = at + per - slack;

@@ -17,7 +17,7 @@ interface Entry {
   readonly id: string;
   readonly limit: number;
   readonly ttl: number;
-  /** A waiter is not, until it has taken its grant. */
+  /** A waiter becomes fixed only when it takes its grant. */
   fixed: boolean;
   readonly note: Note | undefined;
   readonly instance: Instance;

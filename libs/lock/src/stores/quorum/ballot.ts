@@ -23,12 +23,13 @@ export class Ballot implements Claim {
   readonly limit: number;
   readonly ttl: number;
   readonly note: Claim['note'];
-  /** Members learn that later, with the token. */
+  /** Even a fixed claim is voted on as a renewing one. The members make it fixed once they are given its token. */
   readonly fixed = false;
   private withdrawn = false;
   private readonly start = now();
   /** `ahead` is the member's clock minus ours, at least. */
   private readonly grants: { token: number; ahead: number }[] = [];
+  /** The local time at which the clocks of the winning majority have passed the token. */
   private enterAt = 0;
   /** Members that certainly did not grant it. */
   private readonly clean = new Set<Store>();
@@ -42,7 +43,7 @@ export class Ballot implements Claim {
     ({ key: this.key, limit: this.limit, ttl: this.ttl, note: this.note } = claim);
   }
 
-  /** It ends with its claim: a release overtakes an acquire that is still unsent, which must then stay so. */
+  /** It ends with its claim. A release is sent ahead of a waiting acquire, which must then not be sent at all. */
   get active(): boolean {
     return this.claim.active && !this.withdrawn;
   }

@@ -57,7 +57,7 @@ export class Quorum implements Store {
       };
       for (const member of this.members) member.open().then(opened, reject);
     });
-    // One that is still down would otherwise lengthen waits as start-up does, when it comes back.
+    // Start-up is over also for a member that is still down. Otherwise calls would wait out its first quiet period.
     for (const member of this.members) member.starting = false;
     const known = this.members.map((member) => member.identity()).filter(Boolean);
     if (new Set(known).size === known.length) return;
@@ -103,8 +103,10 @@ export class Quorum implements Store {
     const fixed = await vote(
       this.members,
       (member) => member.renew(grant, 1, false),
-      (heard, over) =>
-        having(heard, 'ok').length >= this.majority ? verdict : over ? noMajority(heard) : undefined,
+      (heard, over) => {
+        if (having(heard, 'ok').length >= this.majority) return verdict;
+        return over ? noMajority(heard) : undefined;
+      },
       expiresAt,
     );
     if (fixed !== verdict) ballot.withdraw();
@@ -117,7 +119,8 @@ export class Quorum implements Store {
       (member) => member.adopt(claim, expiresAt),
       (heard, over): Granted | { status: 'gone' } | Failure | undefined => {
         const grants = having(heard, 'granted');
-        // Release 0.1.0 leaves each member its own token, and the least is no later than the one that counted.
+        // A member that missed the majority's token, and every member in format 1, has a token of its own.
+        // The least of them is no later than the one that counted.
         if (grants.length >= this.majority)
           return grants.toSorted((one, other) => one.token - other.token)[0];
         if (having(heard, 'gone').length > this.members.length - this.majority) return { status: 'gone' };
@@ -132,27 +135,21 @@ export class Quorum implements Store {
     const end = now() + DEFAULT_WAIT;
     let verdict: ClaimStatus | Failure | undefined;
     let confirm!: () => void;
-    const confirmed = new Promise<void>((resolve) => (confirm = resolve));
+    const confirmed = new Promise<boolean>((resolve) => (confirm = () => resolve(true)));
 
     const renewOn = async (member: Store): Reply<ClaimStatus> => {
       let reply = await member.renew(grant, span, exact);
-      // A silent member may never end the vote, so one that has failed gets more chances meanwhile.
+      // The vote may stay open for long because of a silent member, so a member that has failed is asked again.
       while (reply.status === 'unavailable' && !verdict && grant.active) {
         await sleep(Math.min(reply.retryIn, RETRY_LATER));
         if (!verdict) reply = await member.renew(grant, span, exact);
       }
       if (reply.status === 'ok') confirm();
       if (reply.status !== 'gone') return reply;
-      // A bare majority would not survive a failure, so a member where the key has come free is asked for it.
-      // That counts at once, since the lease has not ended. A lock that no member has any more is not made again.
-      if (
-        !(await orAfter(
-          confirmed.then(() => true),
-          RETRY_LATER,
-          false,
-        ))
-      )
-        return reply;
+      // A lease on a bare majority would not survive one failure, so it is also taken on a member where the key has
+      // come free. That counts at once, since the lease has not ended. But some member must still have it: a lock
+      // that all have lost is not made again.
+      if (!(await orAfter(confirmed, RETRY_LATER, false))) return reply;
       const taken = await member.acquire(claim, false, end);
       return taken.status === 'granted' ? { status: 'ok' } : reply;
     };

@@ -90,7 +90,7 @@ export function foundByMajority(
     if (found >= needed) return answer(true);
     if (answers.length - found > members.length - needed) return answer(false);
     if (!over) return undefined;
-    // Those that are silent may have had it too.
+    // Too few have it for certain, but the silent members may have had it too.
     return answers.length >= needed ? answer(true) : noMajority(heard);
   };
   // Here a straggler decides the answer, so it gets as long as the caller can spare.
