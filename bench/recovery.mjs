@@ -121,3 +121,48 @@ export const instances = {
     scriptMax: 'Longest script, ms',
   },
 };
+
+const FLEET = 12;
+
+async function restartOften(count, workers, redis) {
+  await callAll(workers, 'start', FLEET / workers.length);
+  await callAll(workers, 'hold');
+  const pauses = [];
+  while (pauses.length < count) {
+    // At any point between two heartbeats, and at times straight after a quiet period.
+    await sleep(Math.random() ** 3 * 1000);
+    await redis.restart();
+    const back = now();
+    pauses.push(Math.max(...(await callAll(workers, 'lock')).flat()) - back);
+  }
+  return {
+    pause: median(pauses),
+    pauseMax: Math.max(...pauses),
+    long: pauses.filter((pause) => pause > 3000).length,
+    lost: sum(await callAll(workers, 'stop')),
+  };
+}
+
+export const restarts = {
+  name: 'restarts',
+  title: 'Restart after restart',
+  note:
+    'Twelve instances in four processes each hold a lock throughout, while Redis restarts empty again and again. A ' +
+    "pause is from Redis's return until every instance has got another lock.",
+  growth: true,
+  alone: { heading: 'Restarts', label: (entry) => entry },
+  topology: 'single',
+  worker: 'instances',
+  processes: 4,
+  entries: ['200'],
+  rounds: 1,
+  seconds: 1,
+  warmUp: 0,
+  round: ({ entry, workers, redis, warming }) => warming || restartOften(Number(entry), workers, redis),
+  columns: {
+    pause: 'Median pause, ms',
+    pauseMax: 'Longest pause, ms',
+    long: 'Pauses over 3 s',
+    lost: 'Lost',
+  },
+};

@@ -30,17 +30,17 @@ mtype:state = { replica, promoted, quiet, open };
 mtype:state successor = replica;
 byte lease[4], roster[2];
 byte awaited, age;
-byte overlapFor;  /* how long this history allows for belief in the old primary */
+byte overlapFor;  /* how long this epoch allows for belief in the old primary */
 byte news;        /* for how much longer the witnesses may name the old primary */
 
 /* The instances */
 byte believes[2]; /* for how much longer it believes the old primary */
 byte joining[2];  /* ticks until a witness could know of a promotion from before its join */
 bool proven[2];   /* its join came before any promotion */
-bool moved[2];    /* it has greeted the new primary */
+bool moved[2];    /* it has sent a heartbeat to the new primary */
 bool current[2];
 byte left[2];     /* its own count of its lease. At 0 it has been told */
-byte strangers;   /* those that joined before the new history began, and are unknown in it */
+byte strangers;   /* those that joined before the new epoch began, and are unknown in it */
 
 /* Scratch, which rests at these values between steps and so adds no states. */
 byte j = 2;
@@ -57,7 +57,7 @@ inline tick() {
   if :: successor == quiet && age < OVERLAP + LEASE -> age++ :: else fi
 }
 
-inline beginHistory(wait) {
+inline beginEpoch(wait) {
   successor = quiet;
   age = 0;
   overlapFor = wait;
@@ -65,8 +65,8 @@ inline beginHistory(wait) {
   strangers = roster[OLD] & ~roster[NEW]
 }
 
-inline greetNew(i) {
-  if :: successor == promoted -> beginHistory(HAS(overlap) * OVERLAP) :: else fi;
+inline heartbeatNew(i) {
+  if :: successor == promoted -> beginEpoch(HAS(overlap) * OVERLAP) :: else fi;
   if :: successor == quiet -> awaited = awaited | NAME(i) :: else fi;
   roster[NEW] = roster[NEW] | NAME(i);
   strangers = strangers & ~NAME(i);
@@ -122,7 +122,7 @@ active [2] proctype instance() {
 
   :: d_step {
       successor != replica && !current[me] && !(SPLIT && me == A) ->
-      greetNew(me); SAY("greets the new primary")
+      heartbeatNew(me); SAY("sends a heartbeat to the new primary")
     }
   :: d_step { MAY_RECLAIM(me) -> reclaim(me); SAY("has put back what it holds") }
   :: d_step {
@@ -151,9 +151,9 @@ active proctype servers() {
       for (j : A .. B) { if :: LET_OFF(j) -> left[j] = 0 :: else fi }
       skip
     }
-  /* The next greeter remembers the roster, but sees no sign of the promotion. */
+  /* The next instance remembers the roster, but sees no sign of the promotion. */
   :: d_step {
-      successor == quiet -> beginHistory(HAS(overlapAgain) * OVERLAP); printf("The new primary loses its data\n");
+      successor == quiet -> beginEpoch(HAS(overlapAgain) * OVERLAP); printf("The new primary loses its data\n");
       for (j : A .. B) { LEASE_ON(NEW, j) = 0; current[j] = false }
       skip
     }

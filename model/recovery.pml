@@ -50,7 +50,7 @@ byte restored; /* holders that were put back beside another grant. Alone, their 
 
 /* The instances */
 mtype:wire link[3] = unborn;
-bool current[3]; /* the history that it names is the server's */
+bool current[3]; /* the epoch that it names is the server's */
 bool whole[3];   /* subscribed without a break since it had the whole roster */
 byte memory[3];
 byte inbox[3];   /* joins that are published, and not yet read */
@@ -112,9 +112,9 @@ inline publish(entries) {
   }
 }
 
-/* ---- Greetings and the quiet period ---- */
+/* ---- Heartbeats and the quiet period ---- */
 
-inline beginHistory() {
+inline beginEpoch() {
   evidence = (record == stale -> trusted : nothing);
   heardByAny = roster;
   roster = (HAS(awaitRecord) -> roster : 0);
@@ -124,17 +124,17 @@ inline beginHistory() {
 }
 
 /* Only a round trip on the subscription, after the flush, shows that no join is still on its way. */
-#define VOUCHES(i) (whole[i] && (current[i] && link[i] == live || !HAS(drain)))
+#define HEARD_ALL(i) (whole[i] && (current[i] && link[i] == live || !HAS(drain)))
 
-inline greetingScript(i) {
-  if :: record == missing || record == stale -> beginHistory() :: else fi;
+inline heartbeatScript(i) {
+  if :: record == missing || record == stale -> beginEpoch() :: else fi;
   joins = OWN(i) & ~roster;
   if
   :: record == quiet ->
     awaited = awaited | joins | (HAS(awaitMemory) -> memory[i] & ~roster : 0);
     roster = roster | awaited;
     heardByAny = heardByAny | heard[i] | OWN(i);
-    floorDropped = floorDropped || VOUCHES(i);
+    floorDropped = floorDropped || HEARD_ALL(i);
     if
     :: current[i] || link[i] == unborn
     :: else -> evidence = (link[i] == silent && evidence != trusted -> doubtful : trusted)
@@ -145,8 +145,8 @@ inline greetingScript(i) {
   joins = 0
 }
 
-inline greet(i) {
-  greetingScript(i);
+inline heartbeat(i) {
+  heartbeatScript(i);
   if :: !current[i] && !inside[i] && HAS(discard) -> stop(i) :: else fi;
   current[i] = true;
   link[i] = (link[i] == lagging -> lagging : live);
@@ -174,7 +174,7 @@ inline reclaim(i) {
   && (!awaited || age >= LEASE_OF(awaited) && HAS(timeLimit) || !HAS(awaitAbsent)) \
   && (!IN_DOUBT || !HAS(doubt)))
 
-/* A stranger stayed away for the whole floor, and neither the record nor any greeter knew of its lease. */
+/* A stranger stayed away for the whole floor, and neither the record nor any returning instance knew of its lease. */
 #define UNHEARD(i)  ((HAS(leaseIsKnown) -> OWN(i) : NAME(i)) & ~heardByAny)
 #define STRANGER(i) (UNHEARD(i) && age >= FLOOR && !IN_DOUBT)
 
@@ -183,7 +183,7 @@ inline forgetQuiet() { age = 0; awaited = 0; floorDropped = false; evidence = no
 inline endQuiet() {
   for (j : A .. C) {
     if :: STRANGER(j) && HAS(noStranger) -> stop(j) :: else fi;
-    /* Whoever was not seen in this history is pruned. */
+    /* Whoever was not seen in this epoch is pruned. */
     if :: !current[j] -> roster = roster & ~(awaited & ENTRIES(j)) :: else fi
   }
   record = open;
@@ -192,7 +192,7 @@ inline endQuiet() {
 
 /* ---- The lock ---- */
 
-/* A recent greeting shows that it has not been pruned since. It shows nothing about a loss. */
+/* A recent heartbeat shows that it has not been pruned since. It shows nothing about a loss. */
 #define LISTED(i) (record == open && HAS(stillMember) -> roster : memory[i])
 #define MEMBER(i) (!(OWN(i) & ~LISTED(i)) || !HAS(announce))
 #define COUNTS(i) (i != C && current[i] && MEMBER(i))
@@ -256,10 +256,10 @@ inline calm() {
   :: for (k : A .. C) {
       if
       :: RUNNING(k) ->
-        greet(k);
+        heartbeat(k);
         catchUp(k);
         if :: MAY_RECLAIM(k) -> reclaim(k) :: else fi;
-        greet(k)
+        heartbeat(k)
       :: else
       fi
     }
@@ -282,7 +282,7 @@ inline calm() {
 
 active [3] proctype instance() {
   do
-  :: d_step { RUNNING(me) -> greet(me); SAY("greets") }
+  :: d_step { RUNNING(me) -> heartbeat(me); SAY("sends a heartbeat") }
   :: d_step { MAY_RECLAIM(me) -> reclaim(me); SAY("has put back what it holds") }
   :: d_step { link[me] == lagging -> catchUp(me); SAY("reads the channel") }
   :: d_step { reply[me] -> remember(me, reply[me]); SAY("reads the late reply") }
@@ -304,7 +304,7 @@ active [3] proctype instance() {
     }
   :: d_step {
       FAULT(link[me] == live && record == open && current[me]);
-      greetingScript(me); reply[me] = roster; SAY("greets, and the reply is slow")
+      heartbeatScript(me); reply[me] = roster; SAY("sends a heartbeat, and the reply is slow")
     }
   :: d_step { FAULT(link[me] == live); link[me] = lagging; SAY("has its subscription held up") }
   :: d_step {

@@ -7,8 +7,9 @@
 
 mtype:rule = {
   none,
-  holdRequests, freshGreeting, sourceOpen, quietOnGain, askQuiet, askBelieved,
-  compareDigest, keepDigest, everyLease
+  holdRequests, freshHeartbeat, sourceOpen, quietOnGain, askQuiet, askBelieved,
+  compareDigest, keepDigest, everyLease,
+  noAbandonedMove
 };
 
 #define FAULTS 2
@@ -20,13 +21,13 @@ mtype:rule = {
 
 mtype:state = { missing, quiet, open, dead };
 mtype:phase = { staying, migrating, moved };
-/* What an instance has made of the move. It is 'answered' once the source has answered a greeting since. */
+/* What an instance has made of the move. It is 'answered' once the source has answered a heartbeat since. */
 mtype:gain = { unseen, checking, answered, mustBegin, settled };
 
 /* The shards */
 mtype:state record[2] = open;
 byte awaited[2], age[2];
-byte current[2];  /* the instances that name its history */
+byte current[2];  /* the instances that name its epoch */
 bool digest;      /* the receiver's record counts the slot among its own */
 mtype:phase slot = staying;
 bit keyAt;
@@ -34,9 +35,9 @@ byte lease[2];
 
 /* The instances */
 byte started = NAME(A);
-byte returning[2];   /* for each shard, the instances that have greeted it before */
+byte returning[2];   /* for each shard, the instances that have sent it a heartbeat before */
 mtype:gain gain[2] = unseen;
-bool sawOpen[2];     /* its last greeting found the source open */
+bool sawOpen[2];     /* its last heartbeat found the source open */
 byte left[2];        /* its own count of its lease. At 0 it has been told */
 
 byte faults;
@@ -51,14 +52,14 @@ bool oneHolder = true;
 
 inline countDown(timer) { if :: timer -> timer-- :: else fi }
 
-/* ---- Greetings ---- */
+/* ---- Heartbeats ---- */
 
 #define DIGEST(i)      (gain[i] != unseen && (!CHECKING(i) || !HAS(keepDigest)))
 #define UNACCOUNTED(i) (gain[i] == mustBegin || !IN(returning[RECEIVER], i) && digest != DIGEST(i) && HAS(compareDigest))
 
 inline reset(s, state) { record[s] = state; age[s] = 0; awaited[s] = 0 }
 
-inline greet(s, i, begins) {
+inline heartbeat(s, i, begins) {
   if
   :: record[s] == missing || begins ->
     reset(s, quiet); awaited[s] = NAME(A) | NAME(B); current[s] = 0; SAY("begins a quiet period")
@@ -99,7 +100,7 @@ inline reclaim(s, i) {
 
 /* ---- A gained slot ---- */
 
-#define INTACT(i) (CHECKING(i) && (gain[i] == answered || !HAS(freshGreeting)) \
+#define INTACT(i) (CHECKING(i) && (gain[i] == answered || !HAS(freshHeartbeat)) \
   && (sawOpen[i] || !HAS(sourceOpen)))
 
 inline endCheck(i, outcome) { gain[i] = outcome; sawOpen[i] = false }
@@ -124,8 +125,8 @@ active [2] proctype instance() {
       SAY("starts, and sees the slot on the receiver")
     }
   :: d_step {
-      STARTED && record[SOURCE] != dead -> SAY("greets the source");
-      greet(SOURCE, me, false);
+      STARTED && record[SOURCE] != dead -> SAY("sends a heartbeat to the source");
+      heartbeat(SOURCE, me, false);
       sawOpen[me] = (record[SOURCE] == open);
       if
       :: gain[me] == checking -> gain[me] = answered
@@ -134,8 +135,8 @@ active [2] proctype instance() {
       fi
     }
   :: d_step {
-      STARTED -> SAY("greets the receiver");
-      greet(RECEIVER, me, UNACCOUNTED(me));
+      STARTED -> SAY("sends a heartbeat to the receiver");
+      heartbeat(RECEIVER, me, UNACCOUNTED(me));
       digest = DIGEST(me);
       if :: gain[me] == mustBegin -> gain[me] = settled :: else fi
     }
@@ -182,6 +183,10 @@ active proctype shards() {
   :: d_step { FAULT(record[SOURCE] != dead); lose(SOURCE, dead); printf("The source dies for good\n") }
   :: d_step {
       FAULT(true); lose(RECEIVER, missing); digest = false; printf("The receiver loses its data\n")
+    }
+  :: d_step {
+      FAULT(slot == migrating && KEY_ON(RECEIVER) && !HAS(noAbandonedMove));
+      lose(RECEIVER, missing); slot = staying; keyAt = SOURCE; printf("The receiver dies, and the move is abandoned\n")
     }
   od
 }

@@ -5,7 +5,7 @@ import { join } from 'node:path';
 import { parseArgs } from 'node:util';
 import { fail, prepare, root } from './setup.mjs';
 
-const TOPOLOGIES = ['single', 'sentinel', 'cluster', 'quorum', 'proxy'];
+const TOPOLOGIES = ['single', 'sentinel', 'haproxy', 'cluster', 'quorum', 'proxy'];
 const SHORT = '140s';
 const USAGE = `Usage: npm run chaos -- [options]
 

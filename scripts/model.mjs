@@ -9,6 +9,7 @@ import { fail, root } from './setup.mjs';
 const USAGE = `Usage: npm run model -- [options]
 
   --trace NAME  print a shortest counterexample without this guard, assumption or rule
+  --only MODEL  only the checks of one file in model, such as address
   --faults N    only explore the whole of recovery.pml, with N faults in place of 2`;
 
 const holds = (model, flags = {}) => ({ model, ...flags });
@@ -35,9 +36,21 @@ const CHECKS = [
   holds('slots'),
   ...breaks(
     'slots',
-    `holdRequests freshGreeting sourceOpen quietOnGain askQuiet askBelieved compareDigest
-     keepDigest everyLease`,
+    `holdRequests freshHeartbeat sourceOpen quietOnGain askQuiet askBelieved compareDigest
+     keepDigest everyLease noAbandonedMove`,
   ),
+
+  holds('address', { variant: 'proxy' }),
+  ...breaks(
+    'address',
+    'redial suspectOnArrival rememberReplica proxyOverlap oneTarget promptMove knownReplica',
+    { variant: 'proxy' },
+  ),
+  holds('address', { variant: 'backAndForth' }),
+  ...breaks('address', 'neverReturn cutConnections firstBackKnows', { variant: 'backAndForth' }),
+
+  holds('deletion'),
+  ...breaks('deletion', 'noPutBack noExcuse', { broken: 'toldOfOverlap' }),
 ];
 
 const folder = mkdtempSync(join(tmpdir(), 'nestjs-locked-model-'));
@@ -61,7 +74,7 @@ function definitions({ without, variant, faults }) {
 function explore(check, { shortest = false } = {}) {
   run('spin', [...definitions(check), '-a', `${check.model}.pml`]);
   // Only the whole of a large model runs for long enough to repay the optimiser.
-  const optimise = check.model !== 'failover' && !check.broken ? '-O2' : '-O0';
+  const optimise = ['recovery', 'slots'].includes(check.model) && !check.broken ? '-O2' : '-O0';
   const search = shortest ? ['-DBFS'] : [];
   run('gcc', [optimise, ...search, '-w', '-DSAFETY', '-DNOREDUCE', '-DMEMLIM=3800', '-o', 'pan', 'pan.c']);
   const report = run('./pan', ['-n', check.faults > 2 ? '-w25' : '-w22']);
@@ -111,18 +124,31 @@ function uncheckedRules(model) {
 
 function readFlags() {
   try {
-    const options = { trace: { type: 'string' }, faults: { type: 'string' }, help: { type: 'boolean' } };
+    const text = { type: 'string' };
+    const options = { trace: text, only: text, faults: text, help: { type: 'boolean' } };
     return parseArgs({ options }).values;
   } catch (error) {
     return fail(`${error.message}\n\n${USAGE}`);
   }
 }
 
-function chooseChecks({ trace: name, faults }) {
+function chooseChecks({ trace: name, only, faults }) {
   if (faults !== undefined) {
     if (!/^\d$/.test(faults)) fail(`--faults takes one digit, not ${JSON.stringify(faults)}.`);
     if (name !== undefined) fail('Give --trace or --faults, not both.');
     return [holds('recovery', { faults: Number(faults) })];
+  }
+  if (only !== undefined) {
+    const checks = CHECKS.filter(
+      ({ model }) =>
+        model ===
+        only
+          .trim()
+          .toLowerCase()
+          .replace(/\.pml$/, ''),
+    );
+    if (name !== undefined) fail('Give --trace or --only, not both.');
+    return checks.length > 0 ? checks : fail(`There is no model called ${JSON.stringify(only)}.`);
   }
   if (name === undefined) return CHECKS;
   const checks = CHECKS.filter((check) => check.broken && check.without === name);

@@ -35,6 +35,13 @@ const CLIENT_FAULTS = {
     worker.route.heal();
   },
 
+  /** Large results then take half a second each. */
+  async 'narrow every link to 20 Mbit/s'({ fleet, length }) {
+    for (const { route } of fleet.workers) route.limit(20e6);
+    await sleep(length);
+    for (const { route } of fleet.workers) route.heal();
+  },
+
   async 'cut connections before replies'({ fleet, random, length }) {
     for (const end = now() + length; now() < end; await sleep(random.between(50, 400))) {
       void random.pick(fleet.workers).route.when('replies', '', (link) => link.cut());

@@ -2,7 +2,7 @@
 // resolves when it is over, and writes into the history what it did that the promises leave out.
 const { now, sleep, until } = require('../support/wait');
 const { hasRole } = require('./topologies');
-const { lockKey, STATE_KEYS, TTL } = require('./workload');
+const { KEYS, lockKey, STATE_KEYS, TTL } = require('./workload');
 
 const REDIS_KEYS = Object.values(STATE_KEYS);
 
@@ -27,7 +27,9 @@ async function restart(scene, servers, { snapshot = false, downFor = 0 } = {}) {
   const lost = await losing(scene, servers[0]);
   await each(servers, (server) => server.kill());
   // The holder is the last to get back in, so that the others have the chance to overtake it.
-  const barriers = servers.map((server) => scene.worker.route.to(server).tap(({ link }) => link.cut()));
+  const barriers = servers.map((server) =>
+    scene.worker.route.to(scene.topology.endpoint ?? server).tap(({ link }) => link.cut()),
+  );
   await sleep(downFor);
   await each(servers, (server) => server.start({ snapshot }));
   lost();
@@ -72,7 +74,7 @@ async function flush(scene, ...command) {
   const { topology } = scene;
   const primaries = topology.primaries?.() ?? (topology.primaryOf ? [await target(scene)] : topology.servers);
   const lost = await losing(scene);
-  await each(topology.endpoint ? [topology] : await primaries, ({ client }) => client.call(...command));
+  await each(topology.client ? [topology] : await primaries, ({ client }) => client.call(...command));
   lost();
 }
 
@@ -118,17 +120,41 @@ const EVERYWHERE = {
 
 const ONE_PRIMARY = {
   'restart empty': async (scene) => restart(scene, [await target(scene)]),
+
+  'restart from an old snapshot': async (scene) => restart(scene, [await target(scene)], { snapshot: true }),
 };
 
 const SINGLE = {
-  'restart from an old snapshot': (scene) => restart(scene, [scene.topology], { snapshot: true }),
+  /** The other server is no replica. Locks are taken there, and are still held when the address comes back. */
+  async 'switch to another server and back'(scene) {
+    const { topology, fleet, worker } = scene;
+    const [server] = topology.servers;
+    const moveTo = ({ port }, { route }) => {
+      route.to(server).target = port;
+      route.heal();
+      route.cut();
+    };
+    const lost = await losing(scene);
+    for (const member of fleet.workers) moveTo(topology.spare, member);
+    await sleep(AFTER_RESTART);
+    const holders = await each([KEYS.mutex[0], KEYS['several keys'][0]], (key) => fleet.pin(key, TTL));
+    // The holder is the last to get back, so that the others have the chance to overtake it.
+    const last = holders.find(Boolean) ?? worker;
+    last.route.refuse();
+    for (const member of fleet.workers) if (member !== last) moveTo(server, member);
+    await sleep(HEAD_START);
+    moveTo(server, last);
+    lost();
+    await sleep(AFTER_RESTART);
+  },
 
-  'stop for a while': (scene) => restart(scene, [scene.topology], { downFor: scene.length }),
+  'stop for a while': (scene) => restart(scene, scene.topology.servers, { downFor: scene.length }),
 
-  'pause the server': ({ topology, length }) => pause([topology], length),
+  'pause the server': ({ topology, length }) => pause(topology.servers, length),
 
   async 'run out of memory'(scene) {
-    const { topology: server, history } = scene;
+    const { history } = scene;
+    const server = await target(scene);
     const evictions = async () => (await server.info('stats')).evicted_keys;
     const [before, from] = [await evictions(), now()];
     await server.client.config('SET', 'maxmemory', 1);
@@ -172,6 +198,12 @@ const FAILOVER = {
     await sleep(AFTER_FAILOVER - scene.length);
   },
 
+  'kill a replica': async (scene) => takeDown([(await shard(scene)).replica], scene.length),
+
+  'pause a replica': async (scene) => pause([(await shard(scene)).replica], scene.length),
+};
+
+const SPLIT = {
   /** The holder and one more worker reach only the old primary, which goes on answering; the rest lose it. */
   async 'isolate a primary with its holder'(scene) {
     const { topology, fleet, worker } = scene;
@@ -190,10 +222,32 @@ const FAILOVER = {
     for (const { route } of fleet.workers) route.heal();
     scene.aftermath.push(hasRole(primary, 'slave').then(lost));
   },
+};
 
-  'kill a replica': async (scene) => takeDown([(await shard(scene)).replica], scene.length),
+/** Once `replica` has been promoted, one worker's connections break, so its new ones lead there. */
+async function reconnectBystander({ fleet, worker }, replica) {
+  await hasRole(replica, 'master');
+  await sleep(HEAD_START);
+  fleet.workers.find((other) => other !== worker).route.cut();
+  await sleep(AFTER_FAILOVER + TTL);
+}
 
-  'pause a replica': async (scene) => pause([(await shard(scene)).replica], scene.length),
+const HAPROXY = {
+  /** The workers' connections stay on the old primary, which goes on answering. */
+  async 'cut a primary off from its replica and the Sentinels'(scene) {
+    const { topology } = scene;
+    const { primary, replica } = await shard(scene);
+    const lost = await losing(scene, primary);
+    topology.isolate(primary);
+    await reconnectBystander(scene, replica);
+    topology.heal();
+    scene.aftermath.push(hasRole(primary, 'slave').then(lost));
+  },
+
+  async 'fail over by hand, and reconnect a bystander'(scene) {
+    const { replica } = await shard(scene);
+    await Promise.all([SENTINEL['fail over by hand'](scene), reconnectBystander(scene, replica)]);
+  },
 };
 
 const SENTINEL = {
@@ -273,8 +327,9 @@ const PROXY = {
 
 const SERVER_FAULTS = {
   single: { ...EVERYWHERE, ...ONE_PRIMARY, ...SINGLE },
-  sentinel: { ...EVERYWHERE, ...ONE_PRIMARY, ...FAILOVER, ...SENTINEL },
-  cluster: { ...EVERYWHERE, ...ONE_PRIMARY, ...FAILOVER, ...CLUSTER },
+  sentinel: { ...EVERYWHERE, ...ONE_PRIMARY, ...FAILOVER, ...SPLIT, ...SENTINEL },
+  haproxy: { ...EVERYWHERE, ...ONE_PRIMARY, ...FAILOVER, ...SENTINEL, ...HAPROXY },
+  cluster: { ...EVERYWHERE, ...ONE_PRIMARY, ...FAILOVER, ...SPLIT, ...CLUSTER },
   quorum: { ...EVERYWHERE, ...QUORUM },
   proxy: { ...EVERYWHERE, ...PROXY },
 };
@@ -308,6 +363,7 @@ const ALONE = [
   'flush behind the back of a holder',
   'isolate a primary with its holder',
   'restart the server between two majorities',
+  'switch to another server and back',
 ];
 
 module.exports = { ALONE, PRELUDES, SERVER_FAULTS };

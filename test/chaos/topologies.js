@@ -1,5 +1,6 @@
 // The topologies behind one face: `primaryOf(redisKey)` gives the server that decides on a key, and
 // `recovered()` resolves when the topology could stand the next fault.
+const { startHaproxy } = require('../support/haproxy');
 const { startEnterprise } = require('../support/providers');
 const {
   follow,
@@ -18,26 +19,33 @@ const hasRole = (server, role) =>
     60_000,
   );
 
+function underSentinel(group) {
+  const replicaOf = (primary) => group.servers.find((server) => server !== primary);
+  async function recovered() {
+    const primary = await group.currentPrimary();
+    // Left alone, the Sentinels take some 15 s to demote a former primary and to see that they have.
+    for (const { client } of group.sentinels) await client.call('SENTINEL', 'DEBUG', 'info-period', 1000);
+    await follow(replicaOf(primary), primary);
+    await replicaOf(primary).client.config('REWRITE');
+    await group.settled();
+  }
+  return { ...group, primaryOf: group.currentPrimary, replicaOf, recovered };
+}
+
 const TOPOLOGIES = {
   async single() {
     // As most managed Redis is set up.
-    const server = await startRedis({ config: { maxmemory: '64mb', 'maxmemory-policy': 'volatile-lru' } });
-    return Object.assign(server, { primaryOf: () => server, recovered() {} });
+    const config = { maxmemory: '64mb', 'maxmemory-policy': 'volatile-lru' };
+    const [server, spare] = await Promise.all([startRedis({ config }), startRedis({ config })]);
+    const { servers, lockOptions } = server;
+    const stop = () => Promise.all([server.stop(), spare.stop()]);
+    return { servers, spare, lockOptions, primaryOf: () => server, recovered() {}, stop };
   },
 
-  async sentinel() {
-    const group = await startSentinel({ partitionable: true });
-    const replicaOf = (primary) => group.servers.find((server) => server !== primary);
-    async function recovered() {
-      const primary = await group.currentPrimary();
-      // Left alone, the Sentinels take some 15 s to demote a former primary and to see that they have.
-      for (const { client } of group.sentinels) await client.call('SENTINEL', 'DEBUG', 'info-period', 1000);
-      await follow(replicaOf(primary), primary);
-      await replicaOf(primary).client.config('REWRITE');
-      await group.settled();
-    }
-    return { ...group, primaryOf: group.currentPrimary, replicaOf, recovered };
-  },
+  sentinel: async () => underSentinel(await startSentinel({ partitionable: true })),
+
+  /** The workers know only HAProxy's address, and it moves only their new connections. */
+  haproxy: async () => underSentinel(await startHaproxy({ partitionable: true })),
 
   async cluster() {
     const cluster = await startCluster({ partitionable: true });
@@ -56,7 +64,7 @@ const TOPOLOGIES = {
     return { ...(await startQuorum()), recovered() {} };
   },
 
-  /** With two shards, one can lose its locks while the other keeps the record of the server's history. */
+  /** With two shards, one can lose its locks while the other keeps the record of the server's epoch. */
   async proxy() {
     return { ...(await startEnterprise({ shards: 2 })), recovered() {} };
   },

@@ -78,6 +78,12 @@ function adopt({ key, id, token }) {
   return attempt(call, invoke, ['LOCK_LOST', 'LOCK_UNAVAILABLE']);
 }
 
+/** The same in every worker. */
+function receiptFor(key) {
+  const random = seeded(key);
+  return random.chance(PAYMENTS.large) ? key.padEnd(random.between(0, PAYMENTS.bytes), ` ${key}`) : key;
+}
+
 /** Asks for the payment that is due, as the other workers do, or retries an earlier one. */
 function pay(kind, random) {
   const family = KEYS[kind][0];
@@ -85,10 +91,11 @@ function pay(kind, random) {
   const key = `${family}:${Math.floor(now() / PAYMENTS.every) - age}`;
   const call = { kind, family, keys: [key], wait: 5000 };
   const length = random.between(10, 300);
-  const charge = (lock) => work(lock, call, length).then(() => key);
+  const receipt = receiptFor(key);
+  const charge = (lock) => work(lock, call, length).then(() => receipt);
   return attempt(call, async () => {
     const answer = await locks.idempotent(key, charge, { wait: call.wait, keep: '1m' });
-    if (answer !== key) throw new Error(`"${key}" got the answer ${answer}`);
+    if (answer !== receipt) throw new Error(`"${key}" got the answer ${String(answer).slice(0, 100)}`);
   });
 }
 

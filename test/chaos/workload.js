@@ -5,9 +5,12 @@ const TTL = 2000;
 const PERMITS = 2;
 const RATE = { limit: 5, per: 2000 };
 const ONCE = { per: 1000 };
-/** A new payment is due `every` so often, and the latest `retried` of them are asked for again. */
-const PAYMENTS = { every: 700, retried: 15 };
-/** A worker owes a short hold on each key in each `period`. Five topologies then pass a million grants in 15 minutes. */
+/**
+ * A new payment is due `every` so often, and the latest `retried` of them are asked for again. A share of them,
+ * `large`, has a receipt of up to `bytes`.
+ */
+const PAYMENTS = { every: 700, retried: 15, large: 0.15, bytes: 1_000_000 };
+/** A worker owes a short hold on each key in each `period`. The topologies together then pass a million grants in 15 minutes. */
 const SHORT = { keys: 32, period: 520 };
 
 /** The keys of each kind of lock. */

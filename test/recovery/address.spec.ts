@@ -113,6 +113,25 @@ scenario(
   },
 );
 
+scenario(
+  'instances on a former primary that has restarted empty follow the address',
+  ['replicated'],
+  async (world) => {
+    const { primary, replica, address, target } = await replicatedBehindAddress(world);
+    const survivor = await world.service(target);
+    await primary.kill();
+    await replica.client.replicaof('NO', 'ONE');
+    await primary.start();
+    await lockingOn(world, survivor, primary);
+    const newcomer = await world.service(target);
+    await lockingOn(world, newcomer, primary);
+
+    address.target = replica.port;
+
+    for (const locks of [newcomer, survivor]) await lockingOn(world, locks, replica);
+  },
+);
+
 scenario('a dead replica costs callers at one address nothing', ['replicated'], async (world) => {
   const { replica, address, target } = await replicatedBehindAddress(world);
   const [a, b] = await Promise.all([world.service(target), world.service(target)]);
@@ -129,33 +148,42 @@ scenario('a dead replica costs callers at one address nothing', ['replicated'], 
   expect(await holder.finish()).toBe('done');
 });
 
-scenario(
-  'an address that moves to another Redis and back lets no second holder in',
-  ['single'],
-  async (world) => {
-    const [first, second] = await Promise.all([world.start(), world.start()]);
-    const { a, b, routeA, routeB } = await world.pair(first, { ttl: 10_000 });
-    const moveTo = (server, route) => {
-      route.to(first).target = server.port;
-      route.heal();
-      route.cut();
-    };
-    for (const route of [routeA, routeB]) moveTo(second, route);
-    await Promise.all([world.granting(a), world.granting(b)]);
-    const holder = await hold(a, world.key);
+for (const instances of ['the same instances', 'instances that were deployed meanwhile']) {
+  scenario(
+    `an address that moves to another Redis and back lets no second holder in, with ${instances}`,
+    ['single'],
+    async (world) => {
+      const [first, second] = await Promise.all([world.start(), world.start()]);
+      const earlier = await world.pair(first, { ttl: 10_000 });
+      const { routeA, routeB } = earlier;
+      let { a, b } = earlier;
+      const moveTo = (server, route) => {
+        route.to(first).target = server.port;
+        route.heal();
+        route.cut();
+      };
+      for (const route of [routeA, routeB]) moveTo(second, route);
+      await Promise.all([world.granting(a), world.granting(b)]);
+      if (instances.includes('deployed')) {
+        await Promise.all([a.close(), b.close()]);
+        [a, b] = await Promise.all([routeA, routeB].map((route) => world.service(route, { ttl: 10_000 })));
+      }
+      const holder = await hold(a, world.key);
+      await newsSpread();
 
-    // B is the first to be back.
-    routeA.refuse();
-    moveTo(first, routeB);
-    const next = follow(b, holder);
-    await until(() => b.inspect(world.key), 'B to reach the first server');
-    moveTo(first, routeA);
-    await world.granting(b);
+      // B is the first to be back.
+      routeA.refuse();
+      moveTo(first, routeB);
+      const next = follow(b, holder);
+      await until(() => b.inspect(world.key), 'B to reach the first server');
+      moveTo(first, routeA);
+      await world.granting(b);
 
-    expect(await holder.finish()).toBe('done');
-    expect(await next).toBe(ALONE);
-  },
-);
+      expect(await holder.finish()).toBe('done');
+      expect(await next).toBe(ALONE);
+    },
+  );
+}
 
 scenario(
   'a server that is demoted and promoted again is not believed, even without INFO',

@@ -89,7 +89,7 @@ async function startHaproxy({ asks = 'sentinels', ...options } = {}) {
     throw new Error(`HAProxy did not start (${ended}). On Debian: apt-get install haproxy\n${log}`);
   }
   const url = `redis://${host}:${port}`;
-  return { ...group, endpoint: { host, port, url }, lockOptions: { redis: url }, group, stop };
+  return { ...group, endpoint: { host, port, url }, lockOptions: { redis: url }, stop };
 }
 
 module.exports = { startHaproxy };

@@ -64,9 +64,9 @@ export class Server implements BatchServer {
     }
     this.batcher = new Batcher(context, this);
     this.membership = new Membership(context, endpoint, placement, this.trust, {
-      answered: (info, askedAt) => {
-        this.addressCheck?.observe(info, askedAt);
-        this.replicaCheck.observe(info, placement.witnesses?.replicas());
+      answered: (state, askedAt) => {
+        this.addressCheck?.observe(state, askedAt);
+        this.replicaCheck.observe(state.info, placement.witnesses?.replicas());
       },
       ready: () => this.batcher.flush(),
       hold: (until) => this.hold(until),

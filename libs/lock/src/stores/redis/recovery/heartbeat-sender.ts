@@ -1,10 +1,10 @@
 import { now } from '../../../core/clock.js';
-import { OVERLAP } from '../../../core/time-limits.js';
+import { OVERLAP, QUIET_MIN } from '../../../core/time-limits.js';
 import type { Context } from '../batching/operation.js';
 import type { Connection } from '../connection/connection.js';
 import { type Info, readInfo } from '../connection/probe.js';
 import type { Records } from '../names.js';
-import { hasBeenReplicated } from '../topology/address-check.js';
+import { hasBacklog, isReplicated } from '../topology/address-check.js';
 import type { Placement } from '../topology/placement.js';
 import { type Heartbeat, type HeartbeatReply, sendHeartbeat, type ServerIdentity } from './heartbeat.js';
 import { newName, type Recognizer } from './recognizer.js';
@@ -38,9 +38,17 @@ export interface ServerState extends HeartbeatReply, Records {
   readonly keysDeleted: boolean;
 }
 
+interface StoredEpoch extends ServerIdentity {
+  readonly id: string;
+  /** As a local time. */
+  readonly beganAt: number;
+  readonly slots: string;
+  readonly recalled: string;
+}
+
 /** The record as it was read, and whether it belongs to the server as it is now. */
 interface Findings extends Pick<ServerState, 'info' | 'sameServer'> {
-  readonly stored: (ServerIdentity & { id: string; slots: string; recalled: string }) | undefined;
+  readonly stored: StoredEpoch | undefined;
   /** False if the record is missing, or came from another process by replication or a snapshot. */
   readonly recordIsCurrent: boolean;
 }
@@ -99,12 +107,15 @@ export class HeartbeatSender {
 
   private async readRecord({ record, recognizer, last }: HeartbeatRequest): Promise<Findings> {
     const reading = readInfo(this.connection);
-    const [info, fields] = await Promise.all([
+    const [info, time, fields] = await Promise.all([
       reading,
-      this.connection.call('hmget', [record, 'id', 'run', 'replid', 'canary', 'slots', 'recalled']),
+      this.connection.call('time'),
+      this.connection.call('hmget', [record, 'id', 'since', 'run', 'replid', 'canary', 'slots', 'recalled']),
     ]);
-    const [id, run, replid, canary, slots, recalled] = fields as string[];
-    const stored = id ? { id, run, replid, canary, slots, recalled } : undefined;
+    const [id, since, run, replid, canary, slots, recalled] = fields as string[];
+    const [seconds, micros] = (time as string[]).map(Number);
+    const beganAt = now() - (seconds * 1000 + micros / 1000 - Number(since));
+    const stored = id ? { id, beganAt, run, replid, canary, slots, recalled } : undefined;
     const [recordIsCurrent, sameServer] = await Promise.all([
       stored !== undefined && recognizer.recognizes(stored, reading),
       last !== undefined && recognizer.recognizes(last.epoch, reading),
@@ -118,27 +129,37 @@ export class HeartbeatSender {
     const { stored, sameServer } = found;
     // An instance that was not here when slots arrived cannot know whether their locks came with them.
     const slotsUnchecked = !roster.returning && stored?.slots !== (request.slots ?? '');
-    // The address has moved away and back. Nothing on this server knows of the locks that were granted meanwhile.
-    const cameBack = stored !== undefined && roster.hasLeft(stored.id);
-    const forced = request.mustBegin || slotsUnchecked || cameBack;
+    const outdated = stored !== undefined && this.isOutdated(stored, last);
+    const forced = request.mustBegin || slotsUnchecked || outdated;
     const beginning = forced || !found.recordIsCurrent ? await this.beginning(request, found) : undefined;
     await recognizer.nameScripts((beginning ?? stored!).canary);
     const heartbeat = { ...this.routine(request, stored?.id ?? ''), ...beginning };
     if (!beginning && stored?.id === last?.epoch.id) return heartbeat;
 
     // This epoch is new to the instance. After a flush there is no former primary, and subscriptions are intact.
-    const noFailover = sameServer && !cameBack && !last!.epoch.quiet && recognizer.sign !== 'replica';
+    const noFailover = sameServer && !outdated && !last!.epoch.quiet && recognizer.sign !== 'replica';
     const heardAll = noFailover && !forced && (await this.heardAllSince(last!.sentAt));
     const memory = roster.returning ? roster.recall(heardAll, beginning ? undefined : stored?.recalled) : {};
-    const mayHaveFormerPrimary = !noFailover && (witnesses !== undefined || hasBeenReplicated(found.info));
+    const replicated =
+      witnesses !== undefined || hasBacklog(found.info) || (last !== undefined && isReplicated(last));
     return {
       ...heartbeat,
       ...memory,
       rememberedAt: found.recordIsCurrent ? undefined : roster.readAt,
       fleetLongest: Math.max(heartbeat.fleetLongest, roster.longest),
       version: 0,
-      overlap: mayHaveFormerPrimary ? OVERLAP : 0,
+      overlap: replicated && !noFailover ? OVERLAP : 0,
     };
+  }
+
+  /**
+   * Whether this instance has been in another epoch since the stored one began, as when an address moves to another
+   * server and back. The stored epoch then knows nothing of the locks that were granted meanwhile.
+   */
+  private isOutdated({ id, beganAt }: StoredEpoch, last: ServerState | undefined): boolean {
+    if (this.placement.roster.hasLeft(id)) return true;
+    // A true successor may have begun a little before the last heartbeat to the former primary.
+    return last !== undefined && id !== last.epoch.id && beganAt < last.sentAt - QUIET_MIN;
   }
 
   /** The part of a heartbeat that begins an epoch. */

@@ -10,7 +10,7 @@ import type { Context } from '../batching/operation.js';
 import { LeftoverScan } from '../cleanup/leftover-scan.js';
 import { Connection, type Endpoint } from '../connection/connection.js';
 import { judgeEviction } from '../connection/eviction.js';
-import { type Info, partOfCluster, probe, readInfo, sampleKeys } from '../connection/probe.js';
+import { partOfCluster, probe, readInfo, sampleKeys } from '../connection/probe.js';
 import { Subscriber } from '../connection/subscriber.js';
 import type { Records } from '../names.js';
 import type { Script } from '../scripts/script.js';
@@ -26,7 +26,7 @@ import type { RecoverySnapshot } from './snapshot.js';
 
 export interface MembershipEvents {
   /** A heartbeat that was sent at that local time has been answered. */
-  answered(info: Info | undefined, askedAt: number): void;
+  answered(state: ServerState, askedAt: number): void;
   /** Something has changed that may let operations be sent. */
   ready(): void;
   /** Nothing new is asked of the server until `until` settles. */
@@ -301,7 +301,7 @@ export class Membership {
     if (state.awaited && this.restoring !== state.epoch.id) void this.restore(state);
     if (state.scanFrom) void this.scan.takeTurn(state.scanFrom);
     if (state.publishRefused && !this.current.publishRefused) this.warnOfRefusedPublish();
-    if (!this.closed) this.events.answered(state.info, askedAt);
+    if (!this.closed) this.events.answered(state, askedAt);
   }
 
   /** The server has lost data, or another server has taken its place. */

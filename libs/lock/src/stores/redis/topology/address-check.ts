@@ -2,6 +2,9 @@ import { now, orAfter } from '../../../core/clock.js';
 import { DEFAULT_WAIT, FAILOVER_MAX } from '../../../core/time-limits.js';
 import { Connection, type Endpoint } from '../connection/connection.js';
 import { type Info, readInfo } from '../connection/probe.js';
+import type { HeartbeatReply } from '../recovery/heartbeat.js';
+
+type Found = HeartbeatReply & { readonly info: Info | undefined };
 
 export interface AddressEvents {
   /** Whether the server is to be believed only for a while after each `confirmed`. */
@@ -21,6 +24,7 @@ export interface AddressEvents {
  */
 export class AddressCheck {
   private run: string | undefined;
+  private replicated = false;
   private replicas = 0;
   /** How many replicas the server had before it lost one, and until when that loss is suspect. */
   private loss: { replicas: number; until: number } | undefined;
@@ -31,16 +35,21 @@ export class AddressCheck {
     private readonly events: AddressEvents,
   ) {}
 
-  /** Takes the INFO of each heartbeat. */
-  observe(info: Info | undefined, askedAt: number): void {
-    const replicas = liveReplicas(info);
-    if (info?.run_id !== this.run) {
-      this.run = info?.run_id;
+  /** Takes what each heartbeat found. */
+  observe(state: Found, askedAt: number): void {
+    const replicas = liveReplicas(state.info);
+    if (state.info?.run_id !== this.run) {
+      this.run = state.info?.run_id;
+      this.replicated = false;
+      this.replicas = 0;
       this.loss = undefined;
-      // A server that has had a replica may have lost it just before this instance came.
-      this.replicas = hasBeenReplicated(info) ? 1 : 0;
     }
     if (this.run === undefined) return this.events.needsConfirming(false);
+    if (!this.replicated && isReplicated(state)) {
+      // The server should have a replica. If it has none, it may have lost it just before this instance came.
+      this.replicated = true;
+      this.replicas = Math.max(this.replicas, 1);
+    }
 
     if (replicas < this.replicas) {
       this.loss = {
@@ -81,8 +90,13 @@ export class AddressCheck {
 }
 
 /** Whether the server has had a replica, or has been one, within the last hour or so. */
-export function hasBeenReplicated(info: Info | undefined): boolean {
+export function hasBacklog(info: Info | undefined): boolean {
   return info?.repl_backlog_active === '1';
+}
+
+/** A primary that restarts empty forgets its replicas, but the instances that knew of them give its epoch an overlap. */
+export function isReplicated({ info, epoch, now: serverTime }: Found): boolean {
+  return hasBacklog(info) || (epoch.overlapUntil > epoch.since && serverTime < epoch.since + FAILOVER_MAX);
 }
 
 /** A replica acknowledges each second. One that is cut off stays listed for a minute, but its `lag` grows. */
