@@ -5,6 +5,8 @@ import { classPolicies } from './decorators/policy.js';
 /** The injection token, and the property under which an instance keeps what it was given. */
 export const LOCK_MANAGER = Symbol.for('nestjs-locked (is LockModule.forRoot() imported?)');
 
+const BOUND_REQUEST = Symbol.for('nestjs-locked.request');
+
 /** What is injected where a test has replaced `LockService` with a mock. */
 export const MOCKED = 'mocked';
 
@@ -36,6 +38,17 @@ export function bind<T extends object>(instance: T, manager: Injected): T {
     configurable: true,
     writable: true,
   });
+}
+
+/** Has every call of the instance's routes come with `request`, for a unit test. */
+export function bindRequest(instance: object, request: { headers?: object }): void {
+  const headers = Object.entries(request.headers ?? {}).map(([name, value]) => [name.toLowerCase(), value]);
+  const value: unknown = Object.create(request, { headers: { value: Object.fromEntries(headers) } });
+  Object.defineProperty(instance, BOUND_REQUEST, { value, configurable: true });
+}
+
+export function boundRequest(instance: object | undefined): object | undefined {
+  return (instance as { [BOUND_REQUEST]?: object } | undefined)?.[BOUND_REQUEST];
 }
 
 /** Gives nothing if the instance is not bound, or is bound to a mock. `noManager` then says why. */

@@ -8,9 +8,9 @@ import {
 } from '@nestjs/common';
 import { ApplicationConfig, HttpAdapterHost, MetadataScanner, ModulesContainer } from '@nestjs/core';
 import { bind, bindOnDemand, type Injected, LOCK_MANAGER, MOCKED } from './binding.js';
+import { inheritClassPolicies } from './decorators/class-decorator.js';
 import { addEntries } from './decorators/entry.js';
 import { classPolicies } from './decorators/policy.js';
-import { limitSubclassRoutes } from './decorators/rate-limited.decorator.js';
 import { findSchedulers } from './jobs/cron-ticks.js';
 import { addOverrideEntries } from './jobs/schedule.js';
 import { LockService } from './lock.service.js';
@@ -47,7 +47,7 @@ export class LockLifecycle implements OnModuleInit, BeforeApplicationShutdown, O
     const controllers = [...modules.values()].flatMap(({ controllers }) => classesOf(controllers));
     const all = [...controllers, ...[...modules.values()].flatMap(({ providers }) => classesOf(providers))];
     for (const type of all) {
-      limitSubclassRoutes(type);
+      inheritClassPolicies(type);
       addEntries(type.prototype);
       addOverrideEntries(type);
     }

@@ -14,7 +14,7 @@ import { fingerprintOf } from '../recipes/idempotent/kept-result.js';
 import { Campaign, type Leadership } from '../recipes/leader.js';
 import { rateLimit, type RateLimitOptions, resetRateLimit } from '../recipes/limits/rate-limit.js';
 import { periodicTurn, runOnce, type RunOnceOptions, type RunOnceResult } from '../recipes/jobs/run-once.js';
-import { bind } from './binding.js';
+import { bind, bindRequest } from './binding.js';
 import { addEntries } from './decorators/entry.js';
 import { createManager, type LockModuleOptions } from './module-options.js';
 import { valueOf } from './replay/replayed-value.js';
@@ -196,8 +196,9 @@ export class LockService {
     return campaign;
   }
 
-  /** Makes the decorators of an instance work although it was made with `new`. */
-  bind<T extends object>(instance: T): T {
+  /** Makes the decorators of an instance work although it was made with `new`. `request` stands in for a route's. */
+  bind<T extends object>(instance: T, request?: object): T {
+    if (request) bindRequest(instance, request);
     addEntries(Object.getPrototypeOf(instance) as object | null);
     return bind(instance, this.manager);
   }

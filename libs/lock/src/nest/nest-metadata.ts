@@ -7,6 +7,7 @@ const KEYS = {
   httpCode: '__httpCode__',
   resolver: 'graphql:resolver_type',
   fieldResolver: 'graphql:resolve_property',
+  graphqlType: 'graphql:class_type',
   guards: '__guards__',
   interceptors: '__interceptors__',
   queueProcessor: 'bullmq:processor_metadata',
@@ -171,6 +172,15 @@ export function handlesEvents(handler: object): boolean {
 /** It has `@EventsHandler` from @nestjs/cqrs. */
 export function isEventsHandler(type: object): boolean {
   return read('cqrsEvents', type) !== undefined;
+}
+
+/** It handles a microservice's or a WebSocket's messages, and so may answer with several values. */
+export function handlesMessages(handler: object): boolean {
+  return Boolean(read('messagePattern', handler) ?? read('socketMessage', handler));
+}
+
+export function isGraphqlType(type: object): boolean {
+  return read('graphqlType', type) !== undefined;
 }
 
 export function isGateway(type: object): boolean {

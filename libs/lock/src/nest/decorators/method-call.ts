@@ -7,6 +7,7 @@ import { findManager, noManager } from '../binding.js';
 import { dropEvent, isListener } from '../jobs/listeners.js';
 import { isQueueWorker, putJobBack } from '../jobs/queue-worker.js';
 import { isEventStream, transportOf } from '../nest-metadata.js';
+import { isSubstituted } from '../replay/substitute-response.js';
 import type { HttpCall } from '../request/http-call.js';
 import type { FrameworkRequest } from '../request/incoming.js';
 import { type Arrival, REQUEST_HIDDEN, withTicket } from '../request/ticket.js';
@@ -68,6 +69,7 @@ class MethodCall implements Call, WatchedCall {
   readonly args: unknown[];
   readonly request: FrameworkRequest | undefined;
   readonly http: HttpCall | undefined;
+  readonly alias: string | undefined;
   readonly counted: boolean;
   readonly cancellation: Cancellation | undefined;
   readonly policy: Policy;
@@ -89,10 +91,11 @@ class MethodCall implements Call, WatchedCall {
     private readonly arrival: Arrival,
     private readonly subscription?: Cancellation,
   ) {
-    const { request, http, counted = [] } = arrival.incoming ?? {};
+    const { request, http, alias, counted = [] } = arrival.incoming ?? {};
     this.args = arrival.args;
     this.request = request;
     this.http = http;
+    this.alias = alias;
     this.counted = counted.length > 0;
     this.cancellation = http ?? subscription;
     this.policy = layer.policies[0] ?? layer.below[0];
@@ -172,6 +175,8 @@ class MethodCall implements Call, WatchedCall {
   /** Undoes the policies that a refusal has passed, and gives the error the form that the caller needs. */
   private async fail(error: unknown): Promise<unknown> {
     const { manager, args, above } = this;
+    // A decorator may trip over the stored body, which a replay gives it in place of the method's value.
+    if (this.http && isSubstituted(this.http.raw)) return undefined;
     const refusal = this.started ? undefined : (this.refusal ?? error);
     if (isRefusal(refusal)) for (const undo of this.undos.splice(0)) undo();
     this.http?.refuse(error);

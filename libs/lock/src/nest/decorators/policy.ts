@@ -32,6 +32,8 @@ export interface Call {
   readonly request: FrameworkRequest | undefined;
   /** Set only for the call that a route received. It has the framework's `response`. */
   readonly http: HttpCall | undefined;
+  /** Set only for a resolver: the name or alias of its field in the client's query. */
+  readonly alias: string | undefined;
   /** Whether the limits that count requests have counted it already. */
   readonly counted: boolean;
   /** The client or subscriber, whose leaving ends a wait. */

@@ -1,5 +1,4 @@
 import { finished } from 'node:stream';
-import { MetadataScanner } from '@nestjs/core';
 import { Alarm } from '../../core/clock.js';
 import { RateLimitError } from '../../core/errors.js';
 import type { LockManager } from '../../core/lock-manager.js';
@@ -12,11 +11,11 @@ import {
   type RateLimitOptions,
   resolveRate,
 } from '../../recipes/limits/rate-limit.js';
-import { decorate, type Decorator } from './decorate.js';
+import { type Class, decorateMethodOrClass } from './class-decorator.js';
 import { incomingOf } from '../request/incoming.js';
 import { compileKey, type KeySource } from '../keys/key-template.js';
 import type { AsyncMethodDecorator } from './locked.decorator.js';
-import { routeArguments, transportOf } from '../nest-metadata.js';
+import { routeArguments } from '../nest-metadata.js';
 import { BadKeyException } from '../keys/placeholder.js';
 import { countsRequests, rawArguments } from '../request/request-counting.js';
 import type { Call, HostedMethod, Step } from './policy.js';
@@ -35,12 +34,6 @@ export interface RateLimitedOptions<Args extends unknown[] = never[]> extends Om
 
 const LIMITED = { 429: 'Too many requests' };
 
-/** On a class, the limits that are declared for all its routes. On a route, those of them that it has been given. */
-const CLASS_LIMITS = 'nestjs-locked:class-limits';
-
-type Class = abstract new (...args: never[]) => unknown;
-type ClassLimit = Decorator;
-
 /**
  * Allows at most `limit` calls for each key in any window of `per`, across all instances. Keys are as in `@Locked`.
  * On a controller, it limits all its routes together, and those of its subclasses.
@@ -52,52 +45,7 @@ export function RateLimited<Args extends unknown[] = []>(
   const responses = options?.onUnavailable === 'allow' ? LIMITED : { ...LIMITED, ...UNAVAILABLE };
   const prepare = (manager: LockManager, method: HostedMethod): Step =>
     limiter(manager, method, key, options as RateLimitedOptions<unknown[]>);
-  return (target: object, name?: string | symbol, descriptor?: PropertyDescriptor) => {
-    const onClass = name === undefined;
-    const limit = decorate({ name: 'RateLimited', prepare, responses, onlyRequests: onClass });
-    if (onClass) limitClass(target as Class, limit);
-    else limit(target, name, descriptor);
-  };
-}
-
-function limitClass(controller: Class, limit: ClassLimit): void {
-  if (routesOf(controller.prototype as object).length === 0) {
-    throw new TypeError(
-      `nestjs-locked: @RateLimited on a class limits its routes, and ${controller.name} has none`,
-    );
-  }
-  noteLimit(controller, limit);
-  limitRoutes(controller.prototype as object, limit);
-}
-
-/** A subclass inherits a class's limits, as it does its guards. No decorator runs when it is declared. */
-export function limitSubclassRoutes(type: { prototype: unknown }): void {
-  for (const limit of limitsOf(type)) limitRoutes(type.prototype as object, limit);
-}
-
-/** An inherited route gets a method of its own, which leaves the base class as it is. */
-function limitRoutes(prototype: object, limit: ClassLimit): void {
-  for (const name of routesOf(prototype)) {
-    const descriptor = { value: Reflect.get(prototype, name) as object, writable: true, configurable: true };
-    if (limitsOf(descriptor.value).includes(limit)) continue;
-    limit(prototype, name, descriptor);
-    noteLimit(descriptor.value, limit);
-    Object.defineProperty(prototype, name, descriptor);
-  }
-}
-
-function routesOf(prototype: object): string[] {
-  return new MetadataScanner()
-    .getAllMethodNames(prototype)
-    .filter((name) => transportOf(Reflect.get(prototype, name) as object));
-}
-
-function limitsOf(target: object): ClassLimit[] {
-  return (Reflect.getMetadata(CLASS_LIMITS, target) as ClassLimit[] | undefined) ?? [];
-}
-
-function noteLimit(target: object, limit: ClassLimit): void {
-  Reflect.defineMetadata(CLASS_LIMITS, [...limitsOf(target), limit], target);
+  return decorateMethodOrClass({ name: 'RateLimited', prepare, responses });
 }
 
 function limiter(

@@ -1,4 +1,5 @@
 // The function that takes a decorated method's place. Adjacent decorators of ours share one.
+import { boundRequest } from '../binding.js';
 import { type Entry, takeTicket } from '../request/ticket.js';
 import { callMethod, type Layer } from './method-call.js';
 import { type Method, type Policy, setPolicies } from './policy.js';
@@ -25,7 +26,10 @@ export function wrap(method: Method, all: readonly Policy[], added: readonly Pol
   const self: Method = function (...args) {
     const ticket = takeTicket(args);
     if (ticket || !wrapper.entry) return callMethod(wrapper, this, ticket ?? { args });
-    return wrapper.entry(args, (arrival) => callMethod(wrapper, this, arrival));
+    return wrapper.entry(args, (arrival) => {
+      const request = arrival.incoming && boundRequest(this);
+      return callMethod(wrapper, this, request ? { args, incoming: { request } } : arrival);
+    });
   };
   const wrapper: Wrapper = {
     self,

@@ -1,6 +1,14 @@
 import { keyFits, keyList, oneKey, refuse } from '../../core/values.js';
+import { recordKey } from '../../recipes/idempotent/record-key.js';
 import { routeArguments, transportOf } from '../nest-metadata.js';
-import { BadKeyException, type KeyInput, kindOf, placeholder, type PlaceholderKind } from './placeholder.js';
+import {
+  BadKeyException,
+  type KeyInput,
+  kindOf,
+  placeholder,
+  type Placeholder,
+  type PlaceholderKind,
+} from './placeholder.js';
 import type { DecoratedMethod } from '../decorators/policy.js';
 
 /** A key or template such as `'order:{param.id}'`, several of them, or a function of the method's arguments. */
@@ -11,6 +19,7 @@ export type KeySource<Args extends unknown[], Key = string | readonly string[]> 
 export interface KeyTemplate {
   /** What its placeholders read. For a function, what the parameters that it declares would give it. */
   readonly kinds: ReadonlySet<PlaceholderKind>;
+  readonly placeholders: readonly Placeholder[];
   fill(input: KeyInput): string;
   /** The key, with a suffix by which different values differ even where they read the same once joined. */
   fillDistinct(input: KeyInput): string;
@@ -35,7 +44,7 @@ export function compileKey(source: unknown, method: DecoratedMethod): KeyTemplat
   if (typeof source === 'function') {
     const fill = ({ args }: KeyInput): string => oneKey(checked(source(...args)));
     const kinds = routed.filter(({ index }) => index < source.length).map((argument) => kindOf(argument));
-    return { kinds: new Set(kinds), fill, fillDistinct: fill };
+    return { kinds: new Set(kinds), placeholders: [], fill, fillDistinct: fill };
   }
   const pieces = oneKey(source)
     .split(PIECES)
@@ -45,13 +54,17 @@ export function compileKey(source: unknown, method: DecoratedMethod): KeyTemplat
         refuse('key', source, 'a template with paired braces; write {{ or }} for a brace');
       return piece.startsWith('{') ? placeholder(piece, method, routed) : piece;
     });
-  const kinds = new Set(pieces.flatMap((piece) => (typeof piece === 'string' ? [] : piece.kind)));
+  const placeholders = pieces.filter((piece) => typeof piece !== 'string');
+  const kinds = new Set(placeholders.map(({ kind }) => kind));
   const parts = (input: KeyInput): string[] =>
     pieces.map((piece) => (typeof piece === 'string' ? piece : piece.fill(input)));
   const join = (all: string[]): string => oneKey(checked(all.join('')));
-  const withLengths = (all: string[]): string =>
-    all.length > 1 ? `${join(all)}#${all.map(({ length }) => length).join('.')}` : join(all);
-  return { kinds, fill: (input) => join(parts(input)), fillDistinct: (input) => withLengths(parts(input)) };
+  return {
+    kinds,
+    placeholders,
+    fill: (input) => join(parts(input)),
+    fillDistinct: (input) => recordKey(parts(input), join),
+  };
 }
 
 /** On a handler, a key that is too long is the client's doing. */

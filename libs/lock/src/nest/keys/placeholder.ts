@@ -6,7 +6,7 @@ import type { DecoratedMethod } from '../decorators/policy.js';
 import { REQUEST_HIDDEN } from '../request/ticket.js';
 
 /**
- * What a value is read from. A position has the kind of its argument. `'request'` is the whole request or a part
+ * What a value is read from. `'user'` is whatever says whose call it is. A position has the kind of its argument. `'request'` is the whole request or a part
  * not named here. `'other'` is any other argument, such as a custom one, which may read anything.
  */
 export type PlaceholderKind = 'user' | 'header' | 'ip' | 'body' | 'query' | 'param' | 'request' | 'other';
@@ -19,7 +19,11 @@ export interface KeyInput {
 
 export interface Placeholder {
   readonly kind: PlaceholderKind;
+  /** What the client knows the value as, if the client sent it. */
+  readonly field?: string;
   fill(input: KeyInput): string;
+  /** The value is absent or blank. */
+  isMissing(input: KeyInput): boolean;
 }
 
 interface Reader {
@@ -51,12 +55,17 @@ export function placeholder(text: string, method: DecoratedMethod, routed: Route
     throw new TypeError(
       `nestjs-locked: the placeholder ${text} matches no argument. {param.x}, {query.x}, {body.x} and {payload.x} ` +
         'need a parameter with that decorator, and {0} or {0.x} counts parameters from 0. ' +
-        '{user.x}, {header.x} and {ip} read the request',
+        '{user.x}, {request.x}, {header.x} and {ip} read the request',
     );
   }
   const { kind, field, read } = reader;
   return {
     kind,
+    field,
+    isMissing(input) {
+      const value = read(input) ?? '';
+      return typeof value === 'string' && value.trim() === '';
+    },
     fill(input) {
       const value = read(input);
       const filled = usable(value) ? String(value) : undefined;
@@ -71,10 +80,10 @@ export function placeholder(text: string, method: DecoratedMethod, routed: Route
   };
 }
 
-/** Whether it is `{user.x}`, `{header.x}` or `{ip}`. */
+/** Whether it is `{user.x}`, `{request.x}`, `{header.x}` or `{ip}`. */
 function isRequestPlaceholder(text: string): boolean {
   const { head, path } = parse(text);
-  return head === 'user' || head === (path.length > 0 ? 'header' : 'ip');
+  return (path.length > 0 ? ['user', 'request', 'header'] : ['user', 'ip']).includes(head);
 }
 
 export function kindOf(argument: RouteArgument | undefined, path: string[] = []): PlaceholderKind {
@@ -120,12 +129,19 @@ function requestReader(
     const name = path.join('.').toLowerCase();
     return { kind: 'header', field: `header.${name}`, read: (input) => requestOf(input).headers?.[name] };
   }
+  const steps = head === 'user' ? ['user', ...path] : path;
+  if ((REQUEST_KINDS.get(steps[0]) ?? 'user') !== 'user') {
+    throw new TypeError(
+      `nestjs-locked: ${text} is what the client sent, and {request.x} is for what a guard or middleware has set. ` +
+        'Use {header.x}, {ip}, {body.x}, {query.x} or {param.x}',
+    );
+  }
   return {
     kind: 'user',
     read(input) {
-      const { user } = requestOf(input);
-      if (user) return valueAt(user, path);
-      throw new UnauthorizedException(`${['user', ...path].join('.')} is missing: nobody is signed in`);
+      const caller = valueAt(requestOf(input), steps.slice(0, 1));
+      if (caller || caller === 0) return valueAt(caller, steps.slice(1));
+      throw new UnauthorizedException(`${steps.join('.')} is missing: nobody is signed in`);
     },
   };
 }

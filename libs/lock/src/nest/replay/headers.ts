@@ -4,10 +4,13 @@ export const BODY_HEADERS = [
   'content-disposition',
   'content-encoding',
   'content-language',
+  'content-location',
   'content-type',
   'etag',
   'last-modified',
+  'link',
   'location',
+  'vary',
 ];
 
 /** The headers among the arguments of `writeHead`: an object, or a list of names and values in turn. */

@@ -2,6 +2,12 @@ import type { ServerResponse } from 'node:http';
 import type { SentResponse } from '../../recipes/idempotent/kept-result.js';
 import { BODY_HEADERS, headersIn } from './headers.js';
 
+const SUBSTITUTED = Symbol.for('nestjs-locked.substituted');
+
+export function isSubstituted(raw: ServerResponse): boolean {
+  return SUBSTITUTED in raw;
+}
+
 /** Whatever is sent in answer to this request, the client gets `sent`. Interceptors still run to their end. */
 export function substituteResponse(raw: ServerResponse, sent: SentResponse): void {
   const original = {
@@ -11,6 +17,7 @@ export function substituteResponse(raw: ServerResponse, sent: SentResponse): voi
     end: raw.end,
   };
   Object.assign(raw, {
+    [SUBSTITUTED]: true,
     writeHead(...args: unknown[]) {
       for (const [name, value] of headersIn(args)) raw.setHeader(name, value);
       return raw;
@@ -19,8 +26,11 @@ export function substituteResponse(raw: ServerResponse, sent: SentResponse): voi
     write: () => true,
     end(...args: unknown[]) {
       Object.assign(raw, original);
+      // Middleware, as for CORS, has added to Vary for this request.
+      const varies = [sent.headers.vary, raw.getHeader('vary')].join().match(/[^,\s]+/g);
       for (const name of [...BODY_HEADERS, 'content-length', 'transfer-encoding']) raw.removeHeader(name);
       for (const [name, value] of Object.entries(sent.headers)) raw.setHeader(name, value);
+      if (varies) raw.setHeader('vary', [...new Set(varies)].join(', '));
       if (sent.status !== 204) raw.setHeader('content-length', sent.body.length);
       raw.statusCode = sent.status;
       return raw.end(sent.body, args.find((each) => typeof each === 'function') as () => void);

@@ -25,6 +25,8 @@ export interface FrameworkRequest {
 export interface Incoming {
   readonly request?: FrameworkRequest;
   readonly http?: HttpCall;
+  /** The name or alias under which a GraphQL client has asked for the resolver's field. */
+  readonly alias?: string;
   /** Set once the limits that count requests have counted this one. Each function takes a count back. */
   readonly counted?: (() => void)[];
 }
@@ -46,7 +48,8 @@ export function incomingOf(context: ExecutionContext): Incoming {
   }
   // Nest's GraphQL drivers put `req` in every context, also in one that the application makes.
   const request = context.getArgByIndex<{ req?: object } | undefined>(2)?.req;
-  return { request: request && withUpgradeRequest(request), counted };
+  const alias = context.getArgByIndex<{ path?: { key: string } } | undefined>(3)?.path?.key;
+  return { request: request && withUpgradeRequest(request), alias, counted };
 }
 
 export function noteCounted(context: ExecutionContext, counted: Incoming['counted']): void {

@@ -1,10 +1,12 @@
 // Puts an interceptor of ours around other people's, so that locks and results wait for them (see outer-code.ts).
 import type { NestInterceptor } from '@nestjs/common';
 import { type ApplicationConfig, MetadataScanner } from '@nestjs/core';
-import { catchError, throwError } from 'rxjs';
+import { catchError, of, throwError } from 'rxjs';
 import type { LockManager } from '../../core/lock-manager.js';
 import { classPolicies, policiesOf, type Policy } from '../decorators/policy.js';
 import { interceptorsOf, isEventStream, setInterceptors } from '../nest-metadata.js';
+import { isSubstituted } from '../replay/substitute-response.js';
+import { incomingOf } from '../request/incoming.js';
 import { isLockInterceptor } from '../request/lock.interceptor.js';
 import { forTransport } from '../request/transport-error.js';
 import { runInterceptors } from './outer-code.js';
@@ -22,7 +24,13 @@ class CommitInterceptor {
     if (!awaitCommit(policies)) return next.handle();
     // An event stream ends when its client leaves.
     return runInterceptors(this.manager, { policies }, () => next.handle(), !isEventStream(handler)).pipe(
-      catchError((error) => throwError(() => forTransport(error, context))),
+      catchError((error) => {
+        const { http } = incomingOf(context);
+        // An interceptor may trip over the stored body, which a replay gives it in place of the method's value.
+        return http && isSubstituted(http.raw)
+          ? of(undefined)
+          : throwError(() => forTransport(error, context));
+      }),
     );
   };
 }
