@@ -39,3 +39,38 @@ it.concurrent.each(['noeviction', 'volatile-lru'])(
   },
   900_000,
 );
+
+/** Results that ended a moment ago, and are in no index, as a killed instance leaves its last ones. */
+const LEAVE_RESULTS = `for number = ARGV[1], ARGV[1] + 9999 do
+  redis.call('SET', 'lock:~locked:result:' .. number, ARGV[2] .. ' run - AAAA')
+end`;
+
+/** Runs in an instance. Takes locks that do not wait, until `stop` is set, and gives how the calls ended. */
+async function keepLocking(context) {
+  const endings = new Set();
+  while (!context.stop) {
+    endings.add(await context.locks.withLock('busy', () => 'ran', { wait: 0 }).catch((error) => error.code));
+    await context.sleep(10);
+  }
+  return [...endings];
+}
+
+it('clearing a million results after an instance was killed costs another instance no call', async () => {
+  const world = new World('single');
+  try {
+    const redis = await world.start({ config: { 'maxmemory-policy': 'volatile-lru' } });
+    const [healthy, doomed] = await Promise.all([world.instance(redis), world.instance(redis)]);
+    for (let from = 0; from < 2 * EACH; from += 10_000)
+      await redis.client.eval(LEAVE_RESULTS, 0, from, Date.now());
+    await healthy.run(({ locks }) => locks.withLock('first', () => {}, { wait: '30s' }));
+
+    const endings = healthy.run(keepLocking);
+    await doomed.kill();
+    await until(async () => (await redis.client.dbsize()) < 10, 'every result to go', 600_000);
+    await healthy.run((context) => void (context.stop = true));
+
+    expect(await endings).toEqual(['ran']);
+  } finally {
+    await world.end();
+  }
+}, 900_000);
