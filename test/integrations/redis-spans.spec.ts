@@ -34,9 +34,9 @@ for (const tracer of ['sentry', 'opentelemetry']) {
       // The application's own command shows that the tracer works.
       expect(busy).toMatch(/mget lock:~locked:result:small|"mget"/i);
       expect(failing).toContain('NOPERM');
-      expect(samples.filter((sample) => (busy + failing + log).includes(sample))).toEqual([]);
+      const leaked = samples.filter((sample) => (busy + failing + log).includes(sample));
+      expect({ leaked, idleTraces: idle.length }).toEqual({ leaked: [], idleTraces: 0 });
       expect(busy).not.toMatch(/eval/i);
-      expect(idle).toEqual([]);
     },
   );
 }

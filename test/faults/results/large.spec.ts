@@ -35,7 +35,8 @@ async function behindLink(world: World, bitsPerSecond: number) {
 
 /** What the calls gave, each once, with 'the result' for a value that is too long to show. */
 async function endings(calls: Promise<unknown>[], value: string) {
-  const all = calls.map((call) => outcome(call.then((given) => (given === value ? 'the result' : given))));
+  const shown = (given: unknown) => (given === value ? 'the result' : String(given).slice(0, 20));
+  const all = calls.map((call) => outcome(call.then(shown)));
   return [...new Set(await Promise.all(all))];
 }
 
@@ -111,12 +112,12 @@ test('a result that is replaced during its download is never mixed with, or give
   const { a, b, server, proxy } = await behindLink(world, 20 * MBIT);
   const [old, fresh] = [text(900 * KB), text(900 * KB)];
   await b.idempotent('report', () => old);
+  await b.idempotent('next', () => fresh);
 
-  const begun = proxy.when('requests', 'readPiece', (link) => link.hold('replies'));
+  const begun = proxy.when('requests', 'readPiece', (link) => link.hold('requests'));
   const early = a.idempotent('report', ranAgain);
   await begun;
-  await server.client.del(stored('report'));
-  await b.idempotent('report', () => fresh);
+  await server.client.rename(stored('next'), stored('report'));
   const late = a.idempotent('report', ranAgain);
   proxy.heal();
 
