@@ -1,0 +1,116 @@
+import { once } from 'node:events';
+import { createServer, ServerResponse } from 'node:http';
+import { AddressInfo } from 'node:net';
+import { Controller, MessageEvent, Sse } from '@nestjs/common';
+import { Locked, LockService, RateLimited } from 'nestjs-locked';
+import { from, map, Observable, of } from 'rxjs';
+import { afterTest, complaints, eventually, platforms, startApp, useRedis } from '../../nest/harness';
+import { startProxy } from '../../support/proxy';
+
+const redis = useRedis();
+
+describe.each(platforms)('an @Sse route on %s', (platform) => {
+  describe.each(['declared', 'async', 'inferred'])('whose Observable is %s', (form) => {
+    async function start(decorator: MethodDecorator, lock = redis.options) {
+      @Controller()
+      class Feed {
+        @Sse('declared')
+        @decorator
+        declared(): Observable<MessageEvent> {
+          return of({ data: 'news' });
+        }
+        @Sse('async')
+        @decorator
+        async later() {
+          return of({ data: 'news' });
+        }
+        @Sse('inferred')
+        @decorator
+        inferred() {
+          return of({ data: 'news' });
+        }
+      }
+      const { http, locks } = await startApp({ platform, lock, controllers: [Feed] });
+      async function expectRefusal(status: number, code: string) {
+        const response = await http.get(`/${form}`);
+        expect([response.status, response.body.code]).toEqual([status, code]);
+        expect(response.headers['retry-after']).toMatch(/^\d+$/);
+      }
+      return { locks, expectRefusal, expectNews: () => http.get(`/${form}`).expect(200, /data: news/) };
+    }
+
+    it.each([0, 100])('answers 409 after a wait of %d ms', async (wait) => {
+      const { locks, expectRefusal, expectNews } = await start(Locked('feed', { wait }));
+      const held = await locks.acquire('feed');
+      await expectRefusal(409, 'LOCK_BUSY').finally(() => held.release());
+      await expectNews();
+    });
+
+    it('answers 429 over its limit', async () => {
+      const { expectRefusal, expectNews } = await start(RateLimited('feed', { limit: 1, per: '1h' }));
+      await expectNews();
+      await expectRefusal(429, 'RATE_LIMITED');
+    });
+
+    it('answers 503 while Redis is away', async () => {
+      const proxy = await startProxy(redis.server);
+      afterTest(() => proxy.stop());
+      const lock = { ...redis.options, redis: proxy.url };
+      const { expectRefusal } = await start(Locked('feed', { wait: 100 }), lock);
+      proxy.refuse();
+      await expectRefusal(503, 'LOCK_UNAVAILABLE').finally(() => proxy.heal());
+    });
+  });
+
+  /** A provider that sends one word of each answer, and then thinks for ever. */
+  async function startProvider() {
+    const open = new Set<ServerResponse>();
+    const server = createServer((_, response) => {
+      open.add(response.on('close', () => open.delete(response)));
+      response.write('word');
+    });
+    await once(server.listen(0, '127.0.0.1'), 'listening');
+    afterTest(() => server.close().closeAllConnections());
+    return { open, url: `http://127.0.0.1:${(server.address() as AddressInfo).port}` };
+  }
+
+  it.each(['declared', 'async'])(
+    'fires the signal before it frees the place of a client that left, so no call stays open (%s)',
+    async (form) => {
+      const provider = await startProvider();
+      const signals: AbortSignal[] = [];
+      let mostAtOnce = 0;
+      async function* ask(signal: AbortSignal) {
+        signals.push(signal);
+        mostAtOnce = Math.max(mostAtOnce, signals.filter(({ aborted }) => !aborted).length);
+        yield* (await fetch(provider.url, { signal })).body;
+      }
+      const toEvent = map((word: Uint8Array) => ({ data: Buffer.from(word).toString() }));
+      @Controller()
+      class Chat {
+        constructor(private readonly locks: LockService) {}
+        @Sse('declared')
+        @Locked('llm', { limit: 3, wait: '30s' })
+        declared(): Observable<MessageEvent> {
+          return from(ask(this.locks.current().signal)).pipe(toEvent);
+        }
+        @Sse('async')
+        @Locked('llm', { limit: 3, wait: '30s' })
+        async later() {
+          return from(ask(this.locks.current().signal)).pipe(toEvent);
+        }
+      }
+      const { connect, reaches } = await startApp({ platform, lock: redis.options, controllers: [Chat] });
+
+      async function leaveAfterOneEvent() {
+        const [response] = await once(connect('GET', `/${form}`).client, 'response');
+        for await (const chunk of response) if (String(chunk).includes('data: word')) break;
+      }
+      await Promise.all(Array.from({ length: 12 }, leaveAfterOneEvent));
+      await reaches('llm', 0);
+      expect([signals.length, mostAtOnce]).toEqual([12, 3]);
+      await eventually(() => expect(provider.open.size).toBe(0));
+      expect(complaints()).toEqual([]);
+    },
+  );
+});
