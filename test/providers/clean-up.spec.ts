@@ -66,7 +66,7 @@ scenario('starting costs no SCAN', ['single'], async (world) => {
 
   for (let round = 0; round < 3; round++) {
     const locks = await world.service(server);
-    // Each lives through a greeting after its first.
+    // Each lives through a heartbeat after its first.
     await locks.withLock(world.key, () => sleep(1500));
     await locks.close();
   }

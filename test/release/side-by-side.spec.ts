@@ -48,6 +48,27 @@ scenario('a limit of thousands, and one with costs, hold across both builds', ['
   expect(allowed).toEqual([500, 1500, 20, 2, 500, 0]);
 });
 
+scenario(
+  "the release finds the present build's lease, and takes it for no older release",
+  ['single'],
+  async (world) => {
+    const server = await world.start();
+    const released = await start(world, 'released', server, { ttl: TTL });
+    const present = await start(world, 'present', server, { ttl: 20_000 });
+    const record = 'lock:~locked:record:{lock:~locked:server:0}';
+    await newsSpread();
+    await present.call('close');
+
+    // Only the release's memory outlasts this.
+    await server.restart();
+    const pause = await timed(() => released.attempt(world.key, { wait: PATIENT }));
+
+    expect(pause.ms).toBeLessThan(SHORT_PAUSE + SLACK);
+    expect(await server.client.hget(record, 'legacyUntil')).toBe('0');
+    expect(JSON.parse(await server.client.hget('lock:~locked:server:0', 'state1')).longest).toBe(20_000);
+  },
+);
+
 for (const [first, second] of ORDERS) {
   const [one, other] = [`the ${first} build`, `the ${second} build`];
 
@@ -190,6 +211,27 @@ for (const [first, second] of ORDERS) {
       const { at, token } = await next.entered();
       expect(at).toBeGreaterThan((await holder.left()).at);
       expect(token).toBeGreaterThan((await holder.entered()).token);
+    },
+  );
+
+  scenario(
+    `after a flush, ${other} enters only once a holder on ${one} has left or been told`,
+    ['single'],
+    async (world) => {
+      const { server, route, b, holder } = await held(world);
+      await newsSpread();
+
+      route.hold();
+      await server.client.flushall();
+      const next = await b.claim();
+      await until(() => b.call('inspect', world.key));
+      route.heal();
+      expect(await b.attempt(`${world.key}:free`, { wait: PATIENT })).toBe('ran');
+
+      // The release puts its lease back, and the present build tells its holder.
+      expect(await holder.leave()).toBe(first === 'released' ? 'done' : 'LOCK_LOST');
+      const ended = await (first === 'released' ? holder.left() : holder.told());
+      expect((await next.entered()).at).toBeGreaterThan(ended.at);
     },
   );
 
