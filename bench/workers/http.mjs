@@ -44,7 +44,7 @@ const lockedRoutes = {
 const idempotentRoutes = {
   [OURS](redis) {
     const { LockModule, Idempotent } = ourLibrary();
-    const decorators = [Idempotent('order:{header.idempotency-key}')];
+    const decorators = [Idempotent('order:{header.idempotency-key}', { shared: true })];
     return { imports: [LockModule.forRoot({ redis })], route: Post, decorators };
   },
   'node-idempotency'({ options: { host, port } }) {

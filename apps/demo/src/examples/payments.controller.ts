@@ -11,9 +11,9 @@ interface Receipt {
 /** The same payment twice. The decorator is the only difference. */
 @Controller()
 export class PaymentsController {
-  /** Charges once for each Idempotency-Key. With signed-in users, the key would also have `{user.id}`. */
+  /** Charges once for each Idempotency-Key. With signed-in users, the key would have `{user.id}` and no `shared`. */
   @Post('payments')
-  @Idempotent('payment:{header.idempotency-key}', { keep: '1h' })
+  @Idempotent('payment:{header.idempotency-key}', { keep: '1h', shared: true })
   pay(@Hold() hold: number): Promise<Receipt> {
     return chargeCard(hold);
   }

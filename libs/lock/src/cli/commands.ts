@@ -3,6 +3,7 @@ import type { JobState } from '../core/recipe-store.js';
 import type { LockState } from '../core/store.js';
 import type { ListedLock, LockService } from '../nest/lock.service.js';
 import { Names } from '../stores/redis/names.js';
+import { findResult } from './results.js';
 import { details, jobTable, table } from './table.js';
 
 export interface Output {
@@ -26,7 +27,15 @@ export const COMMANDS: Record<string, Command> = {
     const data = { key, ...(await locks.inspect(key)) };
     if (inUse(data)) return { data, text: details(data) };
     const meant = await meantKey(locks, key, prefix);
-    return { data: { ...data, meant }, text: `"${printable(key)}" is free.${hint(meant)}` };
+    const { result, text = '' } = (await findResult(locks, key)) ?? {};
+    return { data: { ...data, meant, result }, text: `"${printable(key)}" is free.${hint(meant)}${text}` };
+  },
+  async forget(locks, key) {
+    const forgotten = await locks.forgetResult(key);
+    const text = forgotten
+      ? `Forgot the result of "${printable(key)}". The next call with that key runs again.`
+      : `No result of "${printable(key)}" was found.`;
+    return { data: { key, forgotten }, text, failed: !forgotten };
   },
   async jobs(locks, start) {
     const data: JobState[] = [];

@@ -6,6 +6,7 @@ import { describe, printable } from '../core/log.js';
 import { COMMANDS, type Output } from './commands.js';
 import { connect } from './connect.js';
 import { doctor } from './doctor.js';
+import { printResults } from './results.js';
 import { watch } from './watch.js';
 
 const HELP = `Usage: nestjs-locked <command> [options]
@@ -14,6 +15,8 @@ const HELP = `Usage: nestjs-locked <command> [options]
   show KEY          show who holds a lock, and who waits for it
   release KEY       tell its holders to stop; it passes on when they leave or their lease ends
   jobs [START]      list the last run of each job, or of those whose key begins with START
+  results [START]   list the remembered results, or those whose key begins with START
+  forget KEY        forget a result, so that the next call with its key runs again
   doctor            say whether this Redis is fit for locks, and how to mend it if not
 
   --url URL         the Redis server, or any node of a Cluster (default: REDIS_URL);
@@ -58,7 +61,8 @@ async function main(): Promise<void> {
   const locks = await connect(place);
   try {
     const run = (): Promise<Output> => COMMANDS[name](locks, key, place.prefix);
-    if (values.watch) await watch(run, values.json);
+    if (name === 'results') await printResults(locks, key ?? '', values.json);
+    else if (values.watch) await watch(run, values.json);
     else print(await run());
   } finally {
     await locks.close();
@@ -69,9 +73,10 @@ function checkUsage([command, key, ...extra]: string[], watches = false): void {
   const name = command.toLowerCase();
   const lists = name === 'ls' || name === 'jobs';
   const misuse = (why: string): Error => new Error(`${why}; see --help`);
-  if (name !== 'doctor' && !Object.hasOwn(COMMANDS, name)) throw misuse(`there is no command "${command}"`);
+  const printsItself = name === 'doctor' || name === 'results';
+  if (!printsItself && !Object.hasOwn(COMMANDS, name)) throw misuse(`there is no command "${command}"`);
   if (name === 'doctor' && key !== undefined) throw misuse('doctor takes no key');
-  const needsKey = name !== 'doctor' && !lists;
+  const needsKey = !printsItself && !lists;
   if (extra.length > 0 || (needsKey && !key)) throw misuse(`${name} takes one key`);
   if (watches && !lists) throw misuse('--watch goes with ls or jobs');
 }

@@ -9,6 +9,12 @@ export interface StoredResult {
   readonly body: string;
 }
 
+export interface ResultInfo {
+  readonly fingerprint: string;
+  readonly size: number;
+  readonly expiresIn: number;
+}
+
 export interface Saved {
   /** What is remembered now: this result, unless another run's was there first. */
   readonly result: StoredResult;
@@ -28,6 +34,12 @@ export interface ResultStore {
   read(key: string, beforeRun: boolean, expiresAt: number): Reply<Answer<StoredResult | undefined>>;
   /** The first result stays, except that a final one replaces a provisional one. */
   save(key: string, result: StoredResult, keep: number, stale?: boolean): Reply<Answer<Saved>>;
+  /** Also for a provisional result. */
+  inspect(key: string): Reply<Answer<ResultInfo | undefined>>;
+  /** Gives whether there was a result. */
+  forget(key: string, expiresAt: number): Reply<Answer<boolean>>;
+  /** Keys that may have a result. One may come twice, since there can be too many to remember. */
+  keys(prefix: string): AsyncIterable<string> | Iterable<string>;
   /** When the large results that a call on this key is waiting for, or is queued behind, last made progress. */
   progressAt?(key: string): number;
 }

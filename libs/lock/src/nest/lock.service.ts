@@ -10,7 +10,8 @@ import { duration, keyList, knownOptions, oneKey, refuse, wellFormed } from '../
 import { idempotent } from '../recipes/idempotent/idempotent.js';
 import { type IdempotentOptions, resolveTerms } from '../recipes/idempotent/terms.js';
 import { inspectJob, listJobs } from '../recipes/jobs/job-runs.js';
-import { fingerprintOf } from '../recipes/idempotent/kept-result.js';
+import { fingerprintOf } from '../recipes/idempotent/fingerprint.js';
+import { forgetResult, type ListedResult, listResults } from '../recipes/idempotent/results.js';
 import { Campaign, type Leadership } from '../recipes/leader.js';
 import { rateLimit, type RateLimitOptions, resetRateLimit } from '../recipes/limits/rate-limit.js';
 import { periodicTurn, runOnce, type RunOnceOptions, type RunOnceResult } from '../recipes/jobs/run-once.js';
@@ -162,7 +163,7 @@ export class LockService {
 
   /**
    * Runs `work` unless it has a remembered result, which a duplicate then gets, also one that comes meanwhile.
-   * An error is not remembered. An Observable is run to its end, and its last value is the result.
+   * By default an error is not remembered. An Observable is run to its end, and its last value is the result.
    */
   async idempotent<T>(
     key: string,
@@ -178,6 +179,20 @@ export class LockService {
       work: async (lock) => drained(work(lock)),
     });
     return valueOf(outcome) as T;
+  }
+
+  /** Every remembered result whose key begins with `prefix`, in no order, and never with its body. */
+  async *listResults(prefix = ''): AsyncIterable<ListedResult> {
+    yield* listResults(this.manager, wellFormed('prefix', prefix));
+  }
+
+  /**
+   * Lets the next call with this key run again, and gives whether there was a result.
+   * A key is searched for among all of Redis's, so for many results pass what `listResults` gave.
+   */
+  async forgetResult(key: string | ListedResult): Promise<boolean> {
+    oneKey(typeof key === 'object' ? key?.key : key);
+    return forgetResult(this.manager, key);
   }
 
   /**

@@ -5,12 +5,16 @@ import { type MetaSource, noteWriter } from '../core/note.js';
 import { DEFAULT_NAMES, DEFAULTS, type LockDefaults, resolveSettings } from '../core/options.js';
 import type { LockStore } from '../core/recipe-store.js';
 import { choice, type Duration, flag, refuse, wellFormed } from '../core/values.js';
+import { encryptionKeys } from '../recipes/idempotent/encryption.js';
+import { setFormat } from '../recipes/idempotent/terms.js';
+import { type ResultType, withTypes } from '../recipes/idempotent/values/classes.js';
 import { Quorum } from '../stores/quorum/quorum.js';
 import type { Credentials } from '../stores/redis/connection/connection.js';
 import { EVICTION_POLICIES, type EvictionPolicy } from '../stores/redis/connection/eviction.js';
 import { RedisStore } from '../stores/redis/redis-store.js';
 import { type RedisTarget, resolveTarget } from '../stores/redis/connection/target.js';
 import { openTelemetry } from './optional.cjs';
+import { BUILT_INS } from './replay/built-in-classes.js';
 import { watchTypeorm } from './transactions/typeorm.js';
 
 /** Give exactly one of `redis`, `quorum` and `store`. */
@@ -25,6 +29,10 @@ export interface LockModuleOptions extends LockDefaults {
   credentials?: () => Credentials | PromiseLike<Credentials>;
   /** Asked for each call that takes a lock. What it gives is kept with the claim, for operators. Up to 512 bytes. */
   meta?: MetaSource;
+  /** Secrets that encrypt remembered results. The first encrypts, and all decrypt. */
+  encryptionKeys?: readonly (string | Uint8Array | undefined)[];
+  /** Classes whose instances come back as instances in a remembered result. */
+  types?: readonly ResultType[];
   /** Put before every key in Redis. Default `'lock:'`. */
   prefix?: string;
   /** Accept a Redis whose eviction policy may evict a held lock. Default `false`. */
@@ -41,6 +49,8 @@ const NAMES = [
   'store',
   'credentials',
   'meta',
+  'encryptionKeys',
+  'types',
   'prefix',
   'allowEviction',
   'evictionPolicy',
@@ -56,6 +66,7 @@ export function createManager(options: LockModuleOptions, observer: boolean): Lo
     );
   }
   const defaults = resolveSettings(DEFAULTS, options, NAMES);
+  const format = { listed: new Map(), builtIns: BUILT_INS, keys: encryptionKeys(options.encryptionKeys) };
   const log = new Log(new Logger('LockModule'));
   const manager = new LockManager(
     createStore(options, observer),
@@ -63,6 +74,7 @@ export function createManager(options: LockModuleOptions, observer: boolean): Lo
     log,
     noteWriter(metaSources(options), log),
   );
+  setFormat(manager, withTypes(format, options.types));
   watchTypeorm(manager);
   return manager;
 }

@@ -34,3 +34,14 @@ export function typeormTransactionalStorage(): object | undefined {
     return undefined;
   }
 }
+
+/** The classes that have `@ObjectType()`. */
+export function graphqlTypes(): (new () => object)[] {
+  try {
+    const all: { target: new () => object }[] =
+      require('@nestjs/graphql').TypeMetadataStorage.getObjectTypesMetadata();
+    return all.map(({ target }) => target);
+  } catch {
+    return [];
+  }
+}

@@ -51,7 +51,8 @@ export function standIn(original: Method, replacement: Method): Method {
     Reflect.defineMetadata(key, Reflect.getMetadata(key, original), replacement);
   }
   // A decorator may offer something on its function, such as a way to clear a cache.
-  return Object.defineProperties(Object.assign(replacement, original), {
+  return Object.defineProperties(replacement, {
+    ...Object.getOwnPropertyDescriptors({ ...original }),
     name: { value: original.name },
     length: { value: original.length },
   });

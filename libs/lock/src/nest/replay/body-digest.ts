@@ -1,5 +1,5 @@
 import { createHash } from 'node:crypto';
-import { digest } from '../../recipes/idempotent/kept-result.js';
+import { digest } from '../../recipes/idempotent/fingerprint.js';
 
 /** Later parts count as one, so that memory is bounded. */
 const PARTS_MAX = 10_000;

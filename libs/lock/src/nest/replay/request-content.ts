@@ -2,7 +2,7 @@
 import { createHash } from 'node:crypto';
 import { createReadStream } from 'node:fs';
 import type { IncomingMessage } from 'node:http';
-import { digest } from '../../recipes/idempotent/kept-result.js';
+import { digest } from '../../recipes/idempotent/fingerprint.js';
 import type { FrameworkRequest } from '../request/incoming.js';
 import { StreamedBody } from './streamed-body.js';
 

@@ -37,6 +37,7 @@ export class ResponseRecorder {
   private head: Head | undefined;
   private readonly chunks: Buffer[] = [];
   private size = 0;
+  private contentLength = NaN;
   private held: Promise<unknown> | undefined;
 
   constructor(
@@ -53,7 +54,10 @@ export class ResponseRecorder {
         },
         write: (...args: unknown[]) => {
           this.add(args);
-          return write.apply(raw, args);
+          // Fastify 4 writes the whole body and then ends, and the client needs no more than that write.
+          if (!this.held || this.size !== this.contentLength) return write.apply(raw, args);
+          this.held.then(() => write.apply(raw, args)).catch((error: Error) => raw.destroy(error));
+          return true;
         },
         end: (...args: unknown[]) => {
           this.add(args);
@@ -98,6 +102,7 @@ export class ResponseRecorder {
       const value = given.get(name) ?? response.getHeader(name);
       if (value !== undefined) headers[name] = String(value);
     }
+    this.contentLength = Number(given.get('content-length') ?? response.getHeader('content-length'));
     this.head = { status: Number(args[0]), headers };
     this.sentByWork = this.insideWork();
   }

@@ -1,5 +1,7 @@
 import type { Cancellation } from '../../core/cancellation.js';
 import type { HeldLock } from '../../core/held-lock.js';
+import type { Fingerprint } from './fingerprint.js';
+import type { Flight } from './flight.js';
 import type { KeptResult } from './kept-result.js';
 import type { IdempotentTerms } from './terms.js';
 
@@ -11,13 +13,27 @@ export interface StreamedInput {
   repeats(summary: string): Promise<boolean>;
 }
 
-/** Gives the response once it has been sent. `succeeded` says whether the code around the method did. */
-export type AwaitResponse = (succeeded: boolean) => Promise<KeptResult>;
+/** On a route, the response is remembered in place of the value, and the lock is held until it is known. */
+export interface Route<T> {
+  /**
+   * Gives the function that waits for the response, or nothing if none will come of this value.
+   * `succeeded` says whether the code around the method did.
+   */
+  responseOf(
+    value: T,
+    lock: HeldLock,
+    flight: Flight,
+  ): ((succeeded: boolean) => Promise<KeptResult>) | undefined;
+  /** Likewise for what the exception filters make of an error. */
+  responseOfError(flight: Flight): Promise<KeptResult | undefined> | undefined;
+  /** The error that the handler has passed to Express's `next`, if any. */
+  passedError(): unknown;
+}
 
 export interface IdempotentCall<T> {
   readonly terms: IdempotentTerms;
   readonly key: string;
-  readonly fingerprint: string;
+  readonly fingerprint: Fingerprint;
   readonly streamed?: StreamedInput;
   readonly cancellation?: Cancellation;
   /** The decorator that makes the call. */
@@ -25,20 +41,10 @@ export interface IdempotentCall<T> {
   work(lock: HeldLock): Promise<T>;
   /** After the work has thrown `LockLostError`: what the method itself gave, if it returned. */
   returned?(): { value: unknown } | undefined;
-  /**
-   * On a route, the response is remembered in place of the value, and the lock is held until it is known.
-   * Gives nothing if no response will come of this value. `abandoned`: the outer code no longer waits for it.
-   * `whenStored` waits until the result is safe, and the lock released.
-   */
-  response?(
-    value: T,
-    lock: HeldLock,
-    abandoned: boolean,
-    whenStored: () => Promise<void>,
-  ): AwaitResponse | undefined;
+  readonly route?: Route<T>;
 }
 
-export type Replay = Exclude<KeptResult, { unkept: string }>;
+export type Replay = Exclude<KeptResult, { unkept: string } | { error: unknown }>;
 
 /** What the work gave, or the remembered result. */
 export type Answer<T> = { first: T } | { replay: Replay };

@@ -1,75 +1,122 @@
 // Runs an idempotent call's work under its lock, and decides what is remembered of it.
-import { LockLostError } from '../../core/errors.js';
+import { HttpException } from '@nestjs/common';
+import { LockError, LockLostError } from '../../core/errors.js';
 import type { HeldLock } from '../../core/held-lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
+import { describe } from '../../core/log.js';
 import type { StoredResult } from '../../core/result-store.js';
 import { stillOpen, Transaction } from '../../core/transaction.js';
 import type { IdempotentCall } from './call.js';
+import { writeHead } from './fingerprint.js';
 import type { Flight } from './flight.js';
 import { encodeResult, FAILED_LATER, type KeptResult, LOST_LOCK } from './kept-result.js';
+import type { CallOutcome } from './terms.js';
+
+/** Settles the caller's promise while the lock is still held. */
+export interface EarlyAnswer<T> {
+  give(value: T): void;
+  fail(error: unknown): void;
+}
+
+/** What to store, or nothing if the next caller is to run the work again. */
+type Remembered = StoredResult | undefined;
 
 export class FirstRun<T> {
   readonly id: string;
-  /** What the work gave, once it has. */
-  value!: T;
-  /** The work threw this, and must not run again all the same. */
-  failure: { error: unknown } | undefined;
+  /** What the work gave or threw, once it has. */
+  outcome!: { value: T } | { error: unknown };
 
-  /** `answer` gives the caller its value while the lock is still held. */
   constructor(
     private readonly manager: LockManager,
     private readonly call: IdempotentCall<T>,
     private readonly flight: Flight,
     private readonly lock: HeldLock,
-    private readonly answer: (value: T) => void,
+    private readonly early: EarlyAnswer<T>,
   ) {
     this.id = manager.newId();
   }
 
-  /** Throws, unless the work has had its effect. */
   async work(): Promise<void> {
     try {
-      this.value = await this.call.work(this.lock);
+      this.outcome = { value: await this.call.work(this.lock) };
     } catch (error) {
-      // A lock is lost only after its work has run, and that work may have committed.
-      if (!(error instanceof LockLostError)) throw error;
-      this.failure = { error };
+      this.outcome = { error };
     }
   }
 
-  /** Gives what to store, or nothing if the work is to run again. */
-  async result(): Promise<StoredResult | undefined> {
-    const { call, flight, lock, value } = this;
+  result(): Promise<Remembered> {
+    return 'error' in this.outcome
+      ? this.afterError(this.outcome.error)
+      : this.afterValue(this.outcome.value);
+  }
+
+  private async afterValue(value: T): Promise<Remembered> {
+    const { call, flight, lock } = this;
     let copy: StoredResult | undefined;
     const copyOfValue = (): StoredResult => (copy ??= this.stored({ value }));
-    if (this.failure) return this.afterLoss();
-
     const transactions = flight.workReturned(copyOfValue);
     const undoable = call.terms.settings.untilCommit && transactions.length > 0;
     // The caller gets `LockLostError`, which may well roll its transaction back.
     if (undoable && lock.loss) return this.stored(LOST_LOCK);
-    const response = call.response?.(value, lock, flight.abandoned, () => flight.whenStored());
-    if (!response && !undoable) return copyOfValue();
 
+    const response = call.route?.responseOf(value, lock, flight);
     if (!response) {
       // Copied now, since the outer code may change the value, and will do so again on a replay.
       copyOfValue();
+      if (!(await this.keeps({ value, status: 200 }))) return undefined;
+      if (!undoable) return copyOfValue();
       Transaction.keep({ transactions: stillOpen(transactions), lock, released: flight.result });
     }
-    this.answer(value);
+    this.early.give(value);
     const verdict = await flight.verdict();
     if (verdict === 'rolledBack' && call.terms.reruns) return undefined;
     if (verdict !== 'committed' && undoable) return this.failedLater();
-    return response ? this.stored(await response(verdict === 'committed')) : copyOfValue();
+    if (!response) return copyOfValue();
+
+    const sent = await response(verdict === 'committed');
+    const passedOn = call.route?.passedError();
+    return this.keptIf(passedOn ? { error: passedOn } : { value }, sent);
   }
 
-  /** The method's value stands if it returned, unless the error can make a transaction roll back. */
+  private async afterError(error: unknown): Promise<Remembered> {
+    const { call, flight } = this;
+    if (error instanceof LockLostError) return this.afterLoss();
+    if (!call.terms.keepIf || error instanceof LockError) return undefined;
+    const response = call.route?.responseOfError(flight);
+    if (response) this.early.fail(error);
+    return this.keptIf({ error }, (await response) ?? { error });
+  }
+
+  /** A lock is lost only once its work has run, and that work may have committed. So it does not run again. */
   private afterLoss(): StoredResult {
     const { call, flight } = this;
     const lost = this.stored(LOST_LOCK);
     const undoable = flight.workReturned(() => lost).length > 0 && call.terms.settings.untilCommit;
+    // The method's value stands if it returned, unless the error can make a transaction roll back.
     const returned = call.returned?.();
     return returned && !undoable ? this.stored(returned) : lost;
+  }
+
+  private async keptIf(outcome: { value?: unknown; error?: unknown }, kept: KeptResult): Promise<Remembered> {
+    const status = 'response' in kept ? kept.response.status : statusOf(outcome);
+    return (await this.keeps({ ...outcome, status })) ? this.stored(kept) : undefined;
+  }
+
+  private async keeps(outcome: CallOutcome): Promise<boolean> {
+    const { keepIf, label } = this.call.terms;
+    const byDefault = !('error' in outcome);
+    if (!keepIf || outcome.error instanceof LockError) return byDefault;
+    try {
+      return await keepIf(outcome);
+    } catch (error) {
+      // Its mistake must not make finished work run again.
+      this.manager.log.write(
+        'error',
+        'keepIf',
+        `\`keepIf\` of ${label} threw, and is ignored: ${describe(error)}`,
+      );
+      return byDefault;
+    }
   }
 
   private failedLater(): StoredResult {
@@ -82,12 +129,24 @@ export class FirstRun<T> {
   }
 
   private stored(kept: KeptResult): StoredResult {
-    const { fingerprint, streamed } = this.call;
-    const summary = streamed?.summary();
+    const { key, fingerprint, streamed, terms } = this.call;
+    const { body, fault } = encodeResult(kept, terms.format, key);
+    if (fault)
+      this.manager.log.write(
+        'warn',
+        'unkept',
+        `The result of ${terms.label} is not kept, so duplicates get 410: ${fault}`,
+      );
+    const status = 'response' in kept ? kept.response.status : 0;
     return {
       id: this.id,
-      fingerprint: summary ? `${fingerprint}+${summary}` : fingerprint,
-      body: encodeResult(kept),
+      fingerprint: writeHead({ ...fingerprint, summary: streamed?.summary() ?? '', status }),
+      body,
     };
   }
+}
+
+function statusOf(outcome: { error?: unknown }): number {
+  if (!('error' in outcome)) return 200;
+  return outcome.error instanceof HttpException ? outcome.error.getStatus() : 500;
 }

@@ -14,6 +14,8 @@ export class Flight {
   land!: (result: StoredResult | undefined) => void;
   /** Some outer code has given up on the call, or has made it again, while its work was running. */
   abandoned = false;
+  readonly whenAbandoned: Promise<undefined>;
+  private announceAbandoned!: (nothing: undefined) => void;
   private readonly returned: Promise<() => StoredResult>;
   private announceReturn!: (pending: () => StoredResult) => void;
   private hasReturned = false;
@@ -23,6 +25,7 @@ export class Flight {
   /** `transactions` are those that the result waits for, outermost first. */
   constructor(transactions: readonly Transaction[]) {
     this.result = new Promise((resolve) => (this.land = resolve));
+    this.whenAbandoned = new Promise((resolve) => (this.announceAbandoned = resolve));
     this.returned = new Promise((resolve) => (this.announceReturn = resolve));
     for (const transaction of transactions.toReversed()) {
       const own = transaction.outerCode ? new Transaction() : transaction;
@@ -73,5 +76,6 @@ export class Flight {
   private leave(outerCode: Transaction[]): void {
     for (const transaction of outerCode) this.outcomes.delete(transaction);
     this.abandoned ||= outerCode.length > 0;
+    if (this.abandoned) this.announceAbandoned(undefined);
   }
 }

@@ -16,7 +16,8 @@ import { DEFAULT_WAIT, OUT_OF_TOUCH, RETRY_LATER } from '../../core/time-limits.
 import { awaitedBy, type Transaction } from '../../core/transaction.js';
 import { Poller } from '../poller.js';
 import type { Answer, IdempotentCall, Replay } from './call.js';
-import { FirstRun } from './first-run.js';
+import { isRepeated, readHead } from './fingerprint.js';
+import { type EarlyAnswer, FirstRun } from './first-run.js';
 import { Flight } from './flight.js';
 import { decodeResult } from './kept-result.js';
 
@@ -31,7 +32,7 @@ const flights = new WeakMap<LockManager, Map<string, Flight>>();
  */
 export function idempotent<T>(manager: LockManager, call: IdempotentCall<T>): Promise<Answer<T>> {
   return new Promise((answer, fail) => {
-    new Caller(manager, call, answer).run().then(answer, fail);
+    new Caller(manager, call, { give: (first) => answer({ first }), fail }).run().then(answer, fail);
   });
 }
 
@@ -48,7 +49,7 @@ class Caller<T> {
   constructor(
     private readonly manager: LockManager,
     private readonly call: IdempotentCall<T>,
-    private readonly answerEarly: (answer: Answer<T>) => void,
+    private readonly early: EarlyAnswer<T>,
   ) {
     const { signal } = call.terms.settings;
     this.lockKey = `idempotent:${call.key}`;
@@ -66,8 +67,9 @@ class Caller<T> {
       await (flight ? this.follow(flight) : this.lead(own));
     }
     const { stored, ran } = this;
-    if (ran?.failure) throw ran.failure.error;
-    if (ran && (!stored || stored.id === ran.id)) return { first: ran.value };
+    if (ran && 'error' in ran.outcome) throw ran.outcome.error;
+    if (ran && 'value' in ran.outcome && (!stored || stored.id === ran.id))
+      return { first: ran.outcome.value };
     return { replay: await replay(stored!, call) };
   }
 
@@ -101,7 +103,8 @@ class Caller<T> {
     } catch (error) {
       this.stored ??= poller.found;
       // A call that only found the result has no need of the lock, whatever became of it.
-      if (this.ran || !this.stored) throw error;
+      // As with any lock, the work's own error wins over a loss.
+      if (this.ran ? 'value' in this.ran.outcome : !this.stored) throw error;
     } finally {
       poller.stop();
       own.delete(key);
@@ -121,11 +124,11 @@ class Caller<T> {
     }
     if (this.stored) return;
 
-    const run = new FirstRun(this.manager, call, flight, lock, (first) => this.answerEarly({ first }));
+    const run = new FirstRun(this.manager, call, flight, lock, this.early);
     await run.work();
     this.ran = run;
-    publish(call, 'run');
     const result = await run.result();
+    if (result || 'value' in run.outcome) publish(call, 'run');
     if (!result) return;
     const saved = await this.save(result, { wait: OUT_OF_TOUCH, lock }).catch(() => undefined);
     this.stored = saved?.result;
@@ -196,13 +199,14 @@ class Caller<T> {
 }
 
 async function replay(stored: StoredResult, call: IdempotentCall<unknown>): Promise<Replay> {
-  const [fingerprint, summary] = stored.fingerprint.split('+');
-  let matches = fingerprint === call.fingerprint;
+  const { summary, ...first } = readHead(stored.fingerprint);
+  let matches = isRepeated(first, call.fingerprint);
   if (matches && summary && call.streamed) matches = await call.streamed.repeats(summary);
   publish(call, matches ? 'replay' : 'mismatch');
   if (!matches) throw new IdempotencyMismatchError(call.key);
-  const kept = decodeResult(stored.body);
+  const kept = decodeResult(stored.body, call.terms.format, call.key);
   if ('unkept' in kept) throw new ResultNotKeptError(call.key, new Error(kept.unkept));
+  if ('error' in kept) throw kept.error;
   return kept;
 }
 

@@ -1,10 +1,11 @@
 // What is remembered of a result, and the text in which it is stored.
-import { createHash } from 'node:crypto';
-import { types } from 'node:util';
+import type { KeyObject } from 'node:crypto';
 import { deserialize, serialize } from 'node:v8';
-import { configure } from 'safe-stable-stringify';
-import { describe } from '../../core/log.js';
-import { shownFields } from './class-transformer.cjs';
+import { decrypt, encrypt } from './encryption.js';
+import type { Classes } from './values/classes.js';
+import { Copier, type Copy } from './values/copy.js';
+import { restore } from './values/restore.js';
+import { Uncopyable } from './values/shapes.js';
 
 export const RESULT_MAX_BYTES = 1024 * 1024;
 
@@ -16,110 +17,94 @@ export interface SentResponse {
 }
 
 /** `unkept` says why there is nothing to give to a duplicate. */
-export type KeptResult = { value: unknown } | { response: SentResponse } | { unkept: string };
+export type KeptResult =
+  { value: unknown } | { error: unknown } | { response: SentResponse } | { unkept: string };
+
+/** How one instance writes and reads results. The first key encrypts. */
+export interface ResultFormat extends Classes {
+  readonly keys: readonly KeyObject[];
+}
 
 export const TOO_LARGE = { unkept: 'it is larger than 1 MB' };
 export const A_STREAM = { unkept: 'it is a stream' };
 export const FAILED_LATER = { unkept: 'the first call failed after its method had returned' };
 export const LOST_LOCK = {
-  unkept: 'the first call lost its lock, so the code around it may have undone its work',
+  unkept: 'the first call lost a lock, so its work may or may not have taken effect',
 };
 
-const stableJson = configure({ deterministic: true, bigint: true });
+/** Release 0.2.0 reads `unkept` before anything else, and so answers 410 where it would misread the rest. */
+const NEWER = 'it was stored by a later release';
 
-/** Never throws, since the work is done whatever becomes of its result. */
-export function encodeResult(kept: KeptResult): string {
+/** The second byte is V8's format. Format 16 differs from 15 only for buffers of over 4 GB, and older Nodes refuse it. */
+const V8_FORMAT = 15;
+
+interface Stored extends Partial<Copy> {
+  readonly unkept?: string;
+  readonly response?: SentResponse;
+  /** `value` was thrown. */
+  readonly thrown?: boolean;
+  readonly encrypted?: Buffer;
+}
+
+/** Never throws, since the work is done whatever becomes of its result. `fault` says why it could not be kept. */
+export function encodeResult(
+  kept: KeptResult,
+  format: ResultFormat,
+  record: string,
+): { body: string; fault?: string } {
   try {
-    const bytes = serialize('value' in kept ? { value: plain(kept.value, new Map()) } : kept);
-    const size = 'response' in kept ? kept.response.body.length : bytes.length;
-    return size > RESULT_MAX_BYTES ? encodeResult(TOO_LARGE) : bytes.toString('base64');
+    const bytes = toBytes(storedForm(kept, format));
+    if (('response' in kept ? kept.response.body : bytes).length > RESULT_MAX_BYTES)
+      throw new Uncopyable(TOO_LARGE.unkept);
+    const [key] = format.keys;
+    const sealed = key ? toBytes({ unkept: NEWER, encrypted: encrypt(bytes, key, record) }) : bytes;
+    return { body: sealed.toString('base64') };
   } catch (error) {
-    // The first line only, since the rest can be a function's source.
-    return encodeResult({ unkept: describe(error).split('\n')[0].slice(0, 200) });
+    const fault = reasonOf(error, 'copying');
+    return { body: toBytes({ unkept: fault }).toString('base64'), fault };
   }
 }
 
-export function decodeResult(body: string): KeptResult {
+export function decodeResult(body: string, format: ResultFormat, record: string): KeptResult {
   try {
-    return deserialize(Buffer.from(body, 'base64')) as KeptResult;
-  } catch {
-    return { unkept: 'it was stored in a form that this version of Node cannot read' };
+    let stored = fromBytes(Buffer.from(body, 'base64'));
+    if (stored.encrypted) {
+      const bytes = decrypt(stored.encrypted, format.keys, record);
+      if (!bytes) return { unkept: 'none of `encryptionKeys` decrypts it' };
+      stored = fromBytes(bytes);
+    }
+    if (stored.response) return { response: stored.response };
+    if (!('value' in stored)) return { unkept: stored.unkept ?? NEWER };
+    const value = restore(stored as Copy, format);
+    return stored.thrown ? { error: value } : { value };
+  } catch (error) {
+    return { unkept: reasonOf(error, 'reading') };
   }
 }
 
-export function isAnyStream(value: unknown): boolean {
-  const methods = ['pipe', 'getStream', 'getReader', 'subscribe', Symbol.asyncIterator];
-  return methods.some(
-    (name) => typeof (value as Record<string | symbol, unknown> | null)?.[name] === 'function',
-  );
+function storedForm(kept: KeptResult, classes: Classes): Stored {
+  if ('response' in kept || 'unkept' in kept) return kept;
+  const copier = new Copier(classes);
+  if ('error' in kept) return { ...copier.copy(kept.error), thrown: true, unkept: NEWER };
+  const copy = copier.copy(kept.value);
+  return copier.needsClasses ? { ...copy, unkept: NEWER } : copy;
 }
 
-/** The same for equal values, whatever the order of their fields. */
-export function fingerprintOf(value: unknown): string {
-  if (value === undefined || value === false) return '-';
-  const withContents = (_: string, part: unknown): unknown =>
-    types.isMap(part) || types.isSet(part) ? [...part] : part;
-  return digest(stableJson(value, withContents) ?? '');
+/** Any other error's message may show the result, and the reason goes to logs and to Redis. */
+function reasonOf(error: unknown, doing: string): string {
+  if (error instanceof Uncopyable) return error.message;
+  return `${doing} it threw ${(error as Error | undefined)?.name ?? 'an error'}`;
 }
 
-export function digest(data: string | Buffer): string {
-  return createHash('sha256').update(data).digest('base64url').slice(0, 22);
+function toBytes(stored: Stored): Buffer {
+  return withFormat(serialize(stored));
 }
 
-/** A copy has no class, so an instance first gives up what its class would hide from a caller. */
-function plain(value: unknown, seen: Map<object, unknown>): unknown {
-  if (typeof value !== 'object' || value === null) return value;
-  if (
-    types.isDate(value) ||
-    types.isRegExp(value) ||
-    types.isAnyArrayBuffer(value) ||
-    ArrayBuffer.isView(value)
-  ) {
-    return value;
-  }
-  if (isAnyStream(value)) throw new Error(A_STREAM.unkept);
-  if (seen.has(value)) return seen.get(value);
-  const copyOf = (part: unknown): unknown => plain(part, seen);
-  if (types.isMap(value)) return new Map([...value].map(([name, part]) => [copyOf(name), copyOf(part)]));
-  if (types.isSet(value)) return new Set([...value].map(copyOf));
-
-  const shown = isInstance(value) ? publicForm(value) : value;
-  if (shown !== value && !isRecord(shown)) return copyOf(shown);
-  const copy = Array.isArray(value) ? [] : {};
-  seen.set(value, copy);
-  for (const [name, part] of Object.entries(shown as object)) {
-    if (typeof part === 'function') continue;
-    // Not assigned, since a field can be called __proto__.
-    Object.defineProperty(copy, name, {
-      value: copyOf(part),
-      enumerable: true,
-      writable: true,
-      configurable: true,
-    });
-  }
-  return copy;
+function fromBytes(bytes: Buffer): Stored {
+  return deserialize(withFormat(bytes)) as Stored;
 }
 
-function isRecord(value: unknown): value is Record<string, unknown> {
-  return Object.prototype.toString.call(value) === '[object Object]';
-}
-
-function isInstance(value: object): boolean {
-  const prototype = Object.getPrototypeOf(value) as object | null;
-  return !Array.isArray(value) && prototype !== null && Object.getPrototypeOf(prototype) !== null;
-}
-
-/** A class can hide things by its decorators and by `toJSON`, and either may be what the first caller saw. */
-function publicForm(instance: object): unknown {
-  const shown = shownFields(instance);
-  if (!('toJSON' in instance) || typeof instance.toJSON !== 'function') return shown ?? instance;
-  const json: unknown = instance.toJSON();
-  if (!shown || !isRecord(json)) return json;
-  const fields = Object.entries(json)
-    .filter(([name]) => name in shown || !Object.hasOwn(instance, name))
-    .map(([name, part]) => [
-      name,
-      name in shown && part === Reflect.get(instance, name) ? shown[name] : part,
-    ]);
-  return Object.fromEntries(fields);
+function withFormat(bytes: Buffer): Buffer {
+  if (bytes[1] === V8_FORMAT + 1) bytes[1] = V8_FORMAT;
+  return bytes;
 }

@@ -1,6 +1,16 @@
 import type { LockManager } from '../../core/lock-manager.js';
 import { labelOf, type LockOptions, resolveSettings, type Settings } from '../../core/options.js';
-import { choice, type Duration, finiteDuration, flag } from '../../core/values.js';
+import { choice, type Duration, finiteDuration, flag, refuse } from '../../core/values.js';
+import type { ResultFormat } from './kept-result.js';
+import { type ResultType, withTypes } from './values/classes.js';
+
+/** How a call ended, as `keepIf` sees it. */
+export interface CallOutcome {
+  value?: unknown;
+  error?: unknown;
+  /** That of the response. Outside HTTP it is 200, or the error's. */
+  status: number;
+}
 
 /** The options of `idempotent` and `@Idempotent`. */
 export interface IdempotentOptions<Fingerprint = unknown> extends Pick<LockOptions, 'ttl' | 'signal'> {
@@ -16,6 +26,10 @@ export interface IdempotentOptions<Fingerprint = unknown> extends Pick<LockOptio
   untilCommit?: boolean;
   /** When the transaction around the call is rolled back, duplicates get 410 (the default), or run the work again. */
   onRollback?: 'throw' | 'rerun';
+  /** Says whether to remember an outcome. By default, whenever nothing was thrown. */
+  keepIf?: (outcome: CallOutcome) => boolean | PromiseLike<boolean>;
+  /** Classes whose instances come back as instances, besides the module's. */
+  types?: readonly ResultType[];
   /** Names the call in events and metrics. */
   label?: string;
 }
@@ -25,6 +39,8 @@ export interface IdempotentTerms {
   readonly keep: number;
   readonly shared: boolean;
   readonly reruns: boolean;
+  readonly keepIf: IdempotentOptions['keepIf'];
+  readonly format: ResultFormat;
   readonly label: string;
 }
 
@@ -37,10 +53,23 @@ const NAMES = [
   'shared',
   'untilCommit',
   'onRollback',
+  'keepIf',
+  'types',
   'ttl',
   'signal',
   'label',
 ];
+
+/** The decorators and the module may come from different builds of this package. */
+const FORMAT = Symbol.for('nestjs-locked.result-format');
+
+export function setFormat(manager: LockManager, format: ResultFormat): void {
+  Object.defineProperty(manager, FORMAT, { value: format });
+}
+
+export function formatOf(manager: LockManager): ResultFormat {
+  return Reflect.get(manager, FORMAT) as ResultFormat;
+}
 
 export function resolveTerms(
   manager: LockManager,
@@ -51,7 +80,11 @@ export function resolveTerms(
   manager.results();
   // A hold that ended while the work went on would let a duplicate run beside it.
   const defaults = { ...manager.defaults, wait, maxHold: Infinity, reentrant: false };
+  const { keepIf } = options;
+  if (keepIf != null && typeof keepIf !== 'function') refuse('keepIf', keepIf, 'a function');
   return {
+    keepIf,
+    format: withTypes(formatOf(manager), options.types),
     settings: resolveSettings(defaults, options, NAMES),
     keep: finiteDuration('keep', options.keep ?? '24h', 1),
     shared: flag('shared', options.shared ?? false),

@@ -1,5 +1,5 @@
 import { now } from '../../core/clock.js';
-import type { ResultStore, Saved, StoredResult } from '../../core/result-store.js';
+import type { ResultInfo, ResultStore, Saved, StoredResult } from '../../core/result-store.js';
 import { type Answer, answer, type Reply } from '../../core/store.js';
 import { ExpiringMap } from './expiring-map.js';
 
@@ -25,5 +25,23 @@ export class MemoryResults implements ResultStore {
       return answer({ result: earlier.result, replicated: true });
     this.results.set(key, { result, end: now() + keep, provisional: stale });
     return answer({ result, replicated: true });
+  }
+
+  async inspect(key: string): Reply<Answer<ResultInfo | undefined>> {
+    const entry = this.results.get(key);
+    if (!entry) return answer(undefined);
+    const { id, fingerprint, body } = entry.result;
+    const size = `${id} ${fingerprint} ${body}`.length;
+    return answer({ fingerprint, size, expiresIn: Math.ceil(entry.end - now()) });
+  }
+
+  async forget(key: string): Reply<Answer<boolean>> {
+    const found = this.results.get(key) !== undefined;
+    this.results.delete(key);
+    return answer(found);
+  }
+
+  keys(prefix: string): string[] {
+    return this.results.keys().filter((key) => key.startsWith(prefix));
   }
 }

@@ -103,6 +103,10 @@ export class Names {
   oncePattern(text: string): string {
     return startingWith(this.once(text));
   }
+
+  resultPattern(text: string): string {
+    return startingWith(this.result(text));
+  }
 }
 
 /** Written like this, the first 16,384 numbers give a name in every slot. */

@@ -37,6 +37,7 @@ export class RedisStore implements Store, Context {
   readonly results = new RedisResults(
     this,
     async (name, runId) => (await this.topology?.route(name)?.replicated(name, runId)) === true,
+    (pattern) => this.scanType(pattern, 'string'),
   );
   starting = true;
   private readonly monitor: Monitor;
@@ -176,6 +177,15 @@ export class RedisStore implements Store, Context {
 
   /** The names of the hashes that match, each once. */
   private async *scan(pattern: string): AsyncIterable<string> {
+    const seen = new Set<string>();
+    for await (const name of this.scanType(pattern, 'hash')) {
+      if (!seen.has(name)) yield name;
+      seen.add(name);
+    }
+  }
+
+  /** SCAN may give a name twice. */
+  private async *scanType(pattern: string, type: string): AsyncIterable<string> {
     const unreachable = (): Error | undefined =>
       this.topology?.gap() ??
       this.servers()
@@ -184,23 +194,17 @@ export class RedisStore implements Store, Context {
     await pollUntil(() => !unreachable(), GRACE);
     const problem = unreachable();
     if (problem) throw problem;
-    // SCAN may give a name twice.
-    const seen = new Set<string>();
     for (const { connection } of this.servers()) {
       let cursor = '0';
       do {
         const page = await orAfter(
-          scanPage(connection, cursor, pattern, 'TYPE', 'hash'),
+          scanPage(connection, cursor, pattern, 'TYPE', type),
           DEFAULT_WAIT,
           undefined,
         );
         if (!page) throw new Error('Redis did not answer in time');
         cursor = page[0];
-        for (const name of page[1]) {
-          if (seen.has(name)) continue;
-          seen.add(name);
-          yield name;
-        }
+        yield* page[1];
       } while (cursor !== '0');
     }
   }

@@ -1,5 +1,5 @@
 import { now } from '../../../core/clock.js';
-import type { ResultStore, Saved, StoredResult } from '../../../core/result-store.js';
+import type { ResultInfo, ResultStore, Saved, StoredResult } from '../../../core/result-store.js';
 import { type Answer, answer, type Failure, failure, type Reply } from '../../../core/store.js';
 import { OUT_OF_TOUCH } from '../../../core/time-limits.js';
 import { BATCH_BYTES } from '../batching/lanes.js';
@@ -11,6 +11,9 @@ import { Code } from '../scripts/script.js';
 const PIECE = BATCH_BYTES;
 /** A read does not know its result's size. While no more than this many are under way, it asks for a whole piece. */
 const LONG_READS_MAX = 4;
+
+/** Enough of a result's text for its run's id and its fingerprint. */
+const HEAD_BYTES = 256;
 
 const CHANGED = failure(new Error('the result changed while it was on its way'), true);
 
@@ -30,6 +33,7 @@ export class RedisResults implements ResultStore {
   constructor(
     private readonly context: Context,
     private readonly replicated: (name: string, runId: string) => Promise<boolean>,
+    private readonly scan: (pattern: string) => AsyncIterable<string>,
   ) {}
 
   async read(key: string, beforeRun: boolean, expiresAt: number): Reply<Answer<StoredResult | undefined>> {
@@ -55,6 +59,25 @@ export class RedisResults implements ResultStore {
     if (kept.status !== 'ok') return kept;
     const replicated = await this.replicated(this.context.names.result(key), kept.value.id);
     return answer({ result: kept.value, replicated });
+  }
+
+  async inspect(key: string): Reply<Answer<ResultInfo | undefined>> {
+    const found = await this.submit(key, { action: `inspect ${HEAD_BYTES}`, id: '' });
+    if (found.status !== 'ok') return found;
+    if (found.value === Code.Gone) return answer(undefined);
+    const [head, size, expiresIn] = found.value as [string, number, number];
+    return answer({ fingerprint: parse(head).fingerprint, size, expiresIn });
+  }
+
+  async forget(key: string, expiresAt: number): Reply<Answer<boolean>> {
+    const found = await this.submit(key, { action: 'forget', id: '', expiresAt });
+    return found.status === 'ok' ? answer(found.value === Code.Ok) : found;
+  }
+
+  async *keys(prefix: string): AsyncIterable<string> {
+    const { names } = this.context;
+    for await (const name of this.scan(names.resultPattern(prefix)))
+      yield name.slice(names.result('').length);
   }
 
   /** When the large results that a call on this key is waiting for, or is queued behind, last made progress. */

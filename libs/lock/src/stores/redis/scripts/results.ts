@@ -19,6 +19,8 @@ export const RESULTS = script(`${OPEN_BATCH}${RUN_ACTIONS}
 --   savePiece keep stale offset length
 --                          the same for one part of a text of that length. The id is the run's, a space, and the part.
 --                          Gives SAVE_WHOLE if pieces cannot be used, or NONE if the earlier ones are no longer there
+--   inspect most             gives any result's { first 'most' bytes, length, time left }, or NONE
+--   forget                   deletes the key, and gives OK if it had a result, or else NONE
 --   expire                 deletes the key if it has ended, and gives how long it is still needed
 local OK, NONE, SAVE_WHOLE = ${Code.Ok}, ${Code.Gone}, ${Code.Contended}
 local FINAL, PROVISIONAL, UNFINISHED = ' ', '?', '!'
@@ -117,6 +119,19 @@ function actions.savePiece(key, id, keep, stale, offset, length)
   call('SETRANGE', key, #head + offset, piece)
   call('SETRANGE', key, 0, saved < length and unfinishedHead(saved) or head)
   if expires then call('PEXPIRE', key, saved < length and UNFINISHED_KEPT or keep) end
+  return OK
+end
+
+function actions.inspect(key, _, most)
+  local mark, start, left = find(key)
+  if not mark then return NONE end
+  local text, length = unpack(beginning(key, start, most))
+  return { text, length, left }
+end
+
+function actions.forget(key)
+  if not find(key) then return NONE end
+  call('UNLINK', key)
   return OK
 end
 

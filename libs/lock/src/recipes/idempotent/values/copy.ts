@@ -1,0 +1,166 @@
+// Turns a result into data that V8 can store. A duplicate gets the same value or none, so whatever would come back
+// different is refused.
+import { isDeepStrictEqual, types } from 'node:util';
+import type { Class, Classes, TypeEntry } from './classes.js';
+import {
+  classNameOf,
+  hasToJson,
+  hidesState,
+  isAnyStream,
+  isAtom,
+  isInstance,
+  isObject,
+  setField,
+  Uncopyable,
+} from './shapes.js';
+import { type Field, readableMarks, shownForm } from './shown-form.js';
+
+/** How an instance is made again: from its fields, as an error, by its constructor from its JSON, or by `restore`. */
+export type Making = 'fields' | 'error' | 'json' | 'restore';
+
+export interface Copy {
+  readonly value: unknown;
+  /** The objects in `value` that stand for instances. */
+  readonly instances?: [standIn: object, className: string, making: Making][];
+  /** The objects in `value` that stand for Mongoose documents, and their virtual fields. */
+  readonly virtuals?: [standIn: object, fields: Record<string, unknown>][];
+}
+
+/** A replay has no use for these, and they may hold anything. */
+const ERROR_INTERNALS = ['stack', 'cause', 'options'];
+
+export class Copier {
+  /** A release that does not restore instances would give a different value. */
+  needsClasses = false;
+  private readonly instances: NonNullable<Copy['instances']> = [];
+  private readonly virtuals: NonNullable<Copy['virtuals']> = [];
+  private readonly seen = new Map<object, unknown>();
+
+  constructor(private readonly classes: Classes) {}
+
+  /** Throws `Uncopyable`, or whatever a getter or a `toJSON` throws. */
+  copy(result: unknown): Copy {
+    const { instances, virtuals } = this;
+    const value = this.copyOf(result);
+    return { value, ...(instances.length + virtuals.length > 0 && { instances, virtuals }) };
+  }
+
+  /** `declared` is the class that `@Type()` gives the value. */
+  private copyOf(value: unknown, declared?: unknown): unknown {
+    if (typeof value === 'function' || typeof value === 'symbol')
+      throw new Uncopyable(`it has a ${typeof value}`);
+    if (!isObject(value)) return value;
+    if (this.seen.has(value)) return this.seen.get(value);
+    const entry = isInstance(value) ? this.entryOf(value) : undefined;
+    if (entry) return this.copyInstance(value, entry);
+    if (isAtom(value)) return value;
+    if (isAnyStream(value)) throw new Uncopyable('it is a stream');
+    if (types.isMap(value))
+      return new Map([...value].map(([name, part]) => [this.copyOf(name), this.copyOf(part, declared)]));
+    if (types.isSet(value)) return new Set([...value].map((part) => this.copyOf(part, declared)));
+
+    const fields = Object.entries(value).map(([name, part]) => ({ name, value: part }));
+    if (Array.isArray(value)) {
+      const items = fields.map((field) => ({ ...field, type: declared }));
+      return this.fill(value, new Array(value.length), items);
+    }
+    if (!isInstance(value) && !declared) return this.fill(value, {}, fields);
+    const shown = shownForm(value, isInstance(value) ? (declared ?? value.constructor) : declared);
+    if ('json' in shown) return this.copyOf(shown.json);
+    const standIn = this.fill(value, {}, shown);
+    this.copyVirtuals(value, standIn);
+    return standIn;
+  }
+
+  private fill(original: object, copy: object, fields: Field[]): object {
+    this.seen.set(original, copy);
+    for (const { name, value, type } of fields) setField(copy, name, this.copyOf(value, type));
+    return copy;
+  }
+
+  private entryOf(instance: object): TypeEntry | undefined {
+    const type = instance.constructor as Class;
+    const listed = this.classes.listed.get(classNameOf(instance));
+    if (listed?.type === type) return listed;
+    // An ORM's entity that is a GraphQL type too cannot be made again from its fields.
+    return !hasToJson(instance) && this.classes.builtIns.has(type) ? { type } : undefined;
+  }
+
+  private copyInstance(instance: object, entry: TypeEntry): object {
+    const { making, fields } = partsOf(instance, entry);
+    const marks = making === 'fields' ? readableMarks(instance, entry.type) : undefined;
+    const kept = fields.filter(({ name }) => !marks?.isExcluded(name));
+    if (kept.length < fields.length) requireSameGetters(instance, kept);
+    this.needsClasses ||=
+      making !== 'fields' ||
+      this.classes.listed.has(entry.type.name) ||
+      kept.some(({ name }) => marks?.exposed.size || marks?.transformsOf(name).length);
+    const typed = kept.map((field) => ({ ...field, type: marks?.typeOf(instance, field.name) }));
+    const standIn = this.fill(instance, {}, typed);
+    this.instances.push([standIn, entry.type.name, making]);
+    return standIn;
+  }
+
+  /** GraphQL reads a Mongoose document's `id` and other virtual fields, which its JSON leaves out. */
+  private copyVirtuals(document: object, standIn: object): void {
+    const { $isMongooseDocumentPrototype, schema } = document as MongooseDocument;
+    if (!$isMongooseDocumentPrototype) return;
+    const names = Object.keys(schema?.virtuals ?? {}).filter((name) => !(name in standIn));
+    this.virtuals.push([
+      standIn,
+      Object.fromEntries(names.map((name) => [name, this.copyOf(Reflect.get(document, name))])),
+    ]);
+  }
+}
+
+interface MongooseDocument {
+  readonly $isMongooseDocumentPrototype?: boolean;
+  readonly schema?: { readonly virtuals: object };
+}
+
+function partsOf(instance: object, { type, store }: TypeEntry): { making: Making; fields: Field[] } {
+  if (store) return { making: 'restore', fields: [{ name: 'stored', value: store(instance) }] };
+  const fields = Object.entries(instance).map(([name, value]) => ({ name, value }));
+  if (types.isNativeError(instance)) {
+    const own = fields.filter(({ name }) => !ERROR_INTERNALS.includes(name));
+    return { making: 'error', fields: [...own, { name: 'message', value: instance.message }] };
+  }
+  // As for a Decimal, an ObjectId or a URL.
+  const json = hasToJson(instance) ? instance.toJSON() : undefined;
+  if (json !== undefined && !isObject(json) && remakes(type, json))
+    return { making: 'json', fields: [{ name: 'stored', value: json }] };
+  if (hidesState(instance) || fields.some(({ value }) => typeof value === 'function'))
+    throw needsPair(instance, 'cannot be made again from its fields');
+  return { making: 'fields', fields };
+}
+
+function remakes(type: Class, json: unknown): boolean {
+  try {
+    return Object.is((Reflect.construct(type, [json]) as { toJSON(): unknown }).toJSON(), json);
+  } catch {
+    return false;
+  }
+}
+
+/** An excluded field is never stored, so a getter that reads one would give another value on a replay. */
+function requireSameGetters(instance: object, kept: Field[]): void {
+  const prototype = Object.getPrototypeOf(instance) as object;
+  const remade = Object.create(prototype) as object;
+  for (const { name, value } of kept) setField(remade, name, value);
+  for (
+    let level = prototype;
+    isInstance(Object.create(level) as object);
+    level = Object.getPrototypeOf(level) as object
+  ) {
+    for (const [name, { get }] of Object.entries(Object.getOwnPropertyDescriptors(level))) {
+      if (get && !isDeepStrictEqual(get.call(remade), get.call(instance)))
+        throw needsPair(instance, `reads an excluded field in \`${name}\``);
+    }
+  }
+}
+
+function needsPair(instance: object, why: string): Uncopyable {
+  return new Uncopyable(
+    `${classNameOf(instance)} ${why}. Give its entry in \`types\` a \`store\` and a \`restore\``,
+  );
+}

@@ -1,0 +1,41 @@
+// Makes a result's instances again, from a copy (see copy.ts) that has just been read and belongs to nobody else.
+import { types } from 'node:util';
+import type { Classes, TypeEntry } from './classes.js';
+import type { Copy, Making } from './copy.js';
+import { isAtom, isObject, setField, Uncopyable } from './shapes.js';
+
+export function restore({ value, instances, virtuals }: Copy, classes: Classes): unknown {
+  if (!instances || !virtuals) return value;
+  const makings = new Map(instances.map(([standIn, name, making]) => [standIn, { name, making }]));
+  const done = new Map<object, unknown>();
+
+  function revive(part: unknown): unknown {
+    if (!isObject(part) || isAtom(part)) return part;
+    if (types.isMap(part)) return new Map([...part].map(([name, each]) => [revive(name), revive(each)]));
+    if (types.isSet(part)) return new Set([...part].map(revive));
+    if (done.has(part)) return done.get(part);
+    done.set(part, part);
+    for (const [name, each] of Object.entries(part)) setField(part, name, revive(each));
+    const instance = makings.get(part);
+    if (instance) done.set(part, make(entryNamed(instance.name, classes), instance.making, part));
+    return done.get(part);
+  }
+
+  const restored = revive(value);
+  for (const [standIn, fields] of virtuals)
+    for (const [name, each] of Object.entries(fields)) setField(standIn, name, revive(each), false);
+  return restored;
+}
+
+function entryNamed(name: string, { listed, builtIns }: Classes): TypeEntry {
+  const type = listed.get(name)?.type ?? builtIns.named(name);
+  if (!type) throw new Uncopyable(`it has an instance of ${name}, which is not in this instance's \`types\``);
+  return listed.get(name) ?? { type };
+}
+
+function make({ type, restore }: TypeEntry, making: Making, fields: Record<string, unknown>): unknown {
+  if (making === 'json') return Reflect.construct(type, [fields.stored]);
+  if (making === 'restore') return restore!(fields.stored);
+  const instance = making === 'error' ? Object.assign(new Error(), fields) : fields;
+  return Object.setPrototypeOf(instance, type.prototype as object);
+}
