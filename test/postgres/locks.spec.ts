@@ -1,0 +1,343 @@
+// How long a lock lasts inside a transaction. The harness also checks after each test that nothing is left held.
+import { setImmediate as nextTurn } from 'node:timers/promises';
+import { Injectable } from '@nestjs/common';
+import { EventEmitter2, EventEmitterModule, OnEvent } from '@nestjs/event-emitter';
+import { Locked, LockLostError, MemoryLockStore } from 'nestjs-locked';
+import { complaints, eventually, failureOf, gate, logged } from '../nest/harness';
+import { watchedWork } from '../support/overlaps';
+import { FAIL_AT_COMMIT, WAIT_AT_COMMIT } from './support/database';
+import { rollBack, RolledBack, stackNames, useServers } from './support/harness';
+import { Nesting } from './support/stacks';
+
+const { servers, useStack, expectAllFree } = useServers();
+const allNestings: Nesting[] = ['joined', 'savepoint', 'REQUIRES_NEW', 'second data source'];
+const tokenOf = ({ token }) => token;
+
+describe.each(stackNames)('with %s', (name) => {
+  const { db, start } = useStack(name);
+  // Inside a second instance's transaction, MikroORM itself forgets the first's.
+  const nestings = name === 'MikroORM' ? allNestings.slice(0, -1) : allNestings;
+
+  it('the call returns at once, and its lock lasts until PostgreSQL has answered the COMMIT', async () => {
+    const { locks, id, key, rivalEnters, debits } = await start();
+    let committed: Promise<unknown>;
+    await servers.database.withBarrier(async (reached) => {
+      committed = db.transaction(async () => {
+        await locks.withLock(key, () => db.debit(id));
+        await db.query(WAIT_AT_COMMIT);
+      });
+      await reached(1);
+      expect(await rivalEnters()).toBe(false);
+    });
+    await committed;
+    expect([await debits(), complaints()]).toEqual([1, []]);
+  });
+
+  it.each([
+    ['a rollback', rollBack],
+    ['a COMMIT that fails', () => db.query(FAIL_AT_COMMIT)],
+    ['its connection dies', () => db.query('SELECT pg_terminate_backend(pg_backend_pid())')],
+  ])('the lock lasts until %s', async (_, fail) => {
+    const { locks, id, key, rivalEnters, debits } = await start();
+    let entered: boolean;
+    const transaction = db.transaction(async () => {
+      await locks.withLock(key, () => db.debit(id));
+      entered = await rivalEnters();
+      await fail();
+    });
+    await failureOf(transaction);
+    expect([entered, await debits()]).toEqual([false, 0]);
+  });
+
+  it('the lock of work that threw is kept too, since what it wrote may yet be committed', async () => {
+    const { locks, id, key, rivalEnters } = await start();
+    await db.transaction(async () => {
+      await failureOf(locks.withLock(key, () => db.debit(id).then(rollBack)));
+      expect(await rivalEnters()).toBe(false);
+    });
+  });
+
+  it.each([
+    ['a reader', (locks, key) => locks.withLock(key, () => {}, { mode: 'read' })],
+    ['a permit', (locks, key) => locks.withLock(key, () => {}, { limit: 1 })],
+    ['a call with untilCommit: false', (locks, key) => locks.withLock(key, () => {}, { untilCommit: false })],
+    ['acquire', async (locks, key) => (await locks.acquire(key)).release()],
+    ['runOnce', (locks, key) => locks.runOnce(key, () => {}, { per: '1h' })],
+  ])('the lock of %s is not kept', async (_, call) => {
+    const { locks, key } = await start();
+    await db.transaction(async () => {
+      await call(locks, key);
+      await expectAllFree();
+    });
+  });
+
+  describe('the same key twice in one transaction', () => {
+    it('joins the lock, and does not deadlock with a rival that wants the lock and the row', async () => {
+      const { locks, id, key, reaches, debits } = await start();
+      async function debitElsewhere({ locks, load }, connection, key, id) {
+        const pool = new (load('pg').Pool)(connection);
+        const debit = () => pool.query('UPDATE wallets SET balance = balance - 1 WHERE id = $1', [id]);
+        await locks.withLock(key, debit, { wait: '30s' }).finally(() => pool.end());
+      }
+      const debit = async ({ token }) => {
+        await db.query(`UPDATE wallets SET balance = balance - 1 WHERE id = ${id}`);
+        return token;
+      };
+      let rival: Promise<unknown>;
+      await db.transaction(async () => {
+        const token = await locks.withLock(key, debit);
+        rival = servers.rival.run(debitElsewhere, servers.database.connection, key, id);
+        await eventually(async () => {
+          const { holders, waiters } = await locks.inspect(key);
+          expect([...holders, ...waiters].map(({ owner }) => owner).join()).toContain(
+            `:${servers.rival.pid}`,
+          );
+        });
+        expect(await locks.withLock(key, debit, { wait: 0 })).toBe(token);
+        await reaches(key, 1, 1);
+      });
+      await rival;
+      expect(await debits()).toBe(3);
+    });
+
+    it('takes turns when the calls are side by side', async () => {
+      const { locks, id, key, rivalEnters, debits } = await start();
+      const { seen, work } = watchedWork();
+      await db.transaction(async () => {
+        const debit = () =>
+          locks.withLock(key, ({ token }) =>
+            db
+              .debit(id)
+              .then(work)
+              .then(() => token),
+          );
+        const tokens = await Promise.all([debit(), debit(), debit()]);
+        expect([new Set(tokens).size, await rivalEnters()]).toEqual([1, false]);
+      });
+      expect([seen, await debits()]).toEqual([{ runs: 3, overlaps: 0 }, 3]);
+    });
+
+    it('joins also as one of several keys', async () => {
+      const { locks, key, isFree } = await start();
+      await db.transaction(async () => {
+        const token = await locks.withLock(key, tokenOf);
+        const tokens = await locks.withLock(['audit', key], (lock) => lock.tokens, { wait: 0 });
+        expect(Object.values(tokens)).toContain(token);
+        expect([await isFree('audit'), await isFree(key)]).toEqual([false, false]);
+      });
+    });
+
+    it('from inside its own work, joins only if it is reentrant', async () => {
+      const { locks, key } = await start();
+      const inner = (options) => locks.withLock(key, () => locks.withLock(key, () => 'joined', options));
+      await db.transaction(async () => {
+        expect(await failureOf(inner({ wait: 50 }))).toMatchObject({ code: 'LOCK_DEADLOCK' });
+        expect(await inner({ reentrant: true })).toBe('joined');
+      });
+    });
+  });
+
+  it('another transaction of the same process does not join the lock', async () => {
+    const { locks, key } = await start();
+    const [locked, mayCommit] = [gate(), gate()];
+    const first = db.transaction(() =>
+      locks
+        .withLock(key, () => {})
+        .then(locked.open)
+        .then(() => mayCommit),
+    );
+    await locked;
+    const second = db.transaction(() => locks.withLock(key, () => {}, { wait: 0 }));
+    expect(await failureOf(second).finally(mayCommit.open)).toMatchObject({ code: 'LOCK_BUSY' });
+    await first;
+  });
+
+  describe.each(nestings)('a lock that is taken in an inner transaction (%s)', (nesting) => {
+    it.each([
+      ['succeeded', async () => {}],
+      ['failed', rollBack],
+    ])('lasts until the outer one has ended, when the inner one %s', async (_, end) => {
+      const { locks, key, rivalEnters } = await start();
+      await db.transaction(async () => {
+        let token: number;
+        const inner = async () => {
+          token = await locks.withLock(key, tokenOf);
+          await end();
+        };
+        await db.transaction(inner, nesting).catch((error) => expect(error).toBeInstanceOf(RolledBack));
+        expect(await rivalEnters()).toBe(false);
+        expect(await locks.withLock(key, tokenOf, { wait: 0 })).toBe(token);
+      });
+    });
+
+    it('is joined by the next such transaction', async () => {
+      const { locks, key } = await start();
+      const inner = () => db.transaction(() => locks.withLock(key, tokenOf, { wait: 0 }), nesting);
+      await db.transaction(async () => expect(await inner()).toBe(await inner()));
+    });
+  });
+
+  it.each(nestings.slice(2))(
+    'a lock lasts for an inner transaction (%s) that outlives the outer',
+    async (nesting) => {
+      const { locks, key, rivalEnters } = await start();
+      const [locked, mayCommit] = [gate(), gate()];
+      let inner: Promise<unknown>;
+      await db.transaction(async () => {
+        inner = db.transaction(
+          () =>
+            locks
+              .withLock(key, () => {})
+              .then(locked.open)
+              .then(() => mayCommit),
+          nesting,
+        );
+        await locked;
+      });
+      expect(await rivalEnters().finally(mayCommit.open)).toBe(false);
+      await inner;
+    },
+  );
+
+  describe('a listener that starts inside a transaction', () => {
+    async function startListener() {
+      const [mayLock, entered, mayEnd] = [gate(), gate(), gate()];
+      @Injectable()
+      class Mailer {
+        @OnEvent('debited')
+        async onDebited(key: string) {
+          await mayLock;
+          await this.send(key);
+        }
+        @Locked((key: string) => key)
+        async send(key: string) {
+          entered.open();
+          await mayEnd;
+          return key;
+        }
+      }
+      const started = await start({ imports: [EventEmitterModule.forRoot()], providers: [Mailer] });
+      const emit = () => started.app.get(EventEmitter2).emitAsync('debited', started.key);
+      return { ...started, emit, mayLock, entered, mayEnd };
+    }
+
+    it.each(nestings)(
+      'and locks after the commit is released when its own work ends (%s)',
+      async (nesting) => {
+        const { emit, mayLock, entered, mayEnd, rivalEnters } = await startListener();
+        let handled: Promise<unknown>;
+        await db.transaction(() => db.transaction(async () => void (handled = emit()), nesting));
+        mayLock.open();
+        await entered;
+        expect(await rivalEnters()).toBe(false);
+        mayEnd.open();
+        await handled;
+        expect([await rivalEnters(), complaints()]).toEqual([true, []]);
+      },
+    );
+
+    it('and locks before the commit keeps its lock until its own work ends', async () => {
+      const { emit, mayLock, entered, mayEnd, rivalEnters } = await startListener();
+      mayLock.open();
+      await db.transaction(async () => {
+        void emit();
+        await entered;
+      });
+      expect(await rivalEnters()).toBe(false);
+      mayEnd.open();
+    });
+
+    it('and locks during the COMMIT leaves nothing held', async () => {
+      const { emit, mayLock, mayEnd } = await startListener();
+      let handled: Promise<unknown>, committed: Promise<unknown>;
+      await servers.database.withBarrier(async (reached) => {
+        committed = db.transaction(async () => {
+          handled = emit();
+          await db.query(WAIT_AT_COMMIT);
+        });
+        await reached(1);
+        mayLock.open();
+        mayEnd.open();
+        await handled;
+      });
+      await committed;
+      await expectAllFree();
+    });
+  });
+
+  it.each(['joined', 'REQUIRES_NEW'] as const)(
+    'a listener whose own transaction (%s) begins just as the first ends leaves nothing held',
+    async (nesting) => {
+      const { locks, key } = await start();
+      const mayBegin = gate();
+      let handled: Promise<unknown>, committed: Promise<unknown>;
+      async function lockLater() {
+        await committed;
+        await nextTurn();
+        await locks.withLock(key, () => {});
+      }
+      await servers.database.withBarrier(async (reached) => {
+        committed = db.transaction(async () => {
+          handled = mayBegin.then(() => db.transaction(lockLater, nesting));
+          await db.query(WAIT_AT_COMMIT);
+        });
+        await reached(1);
+        mayBegin.open();
+      });
+      await handled;
+      await expectAllFree();
+    },
+  );
+
+  it.each([
+    ['maxHold passes', { maxHold: 300 }, () => {}],
+    ['it is forced', {}, (key) => servers.rival.run(({ locks }, key) => locks.forceRelease(key), key)],
+  ])('a kept lock fires its signal and is logged when %s', async (_, options, lose) => {
+    const { locks, key } = await start({ lock: { ttl: '2s' } });
+    const outcome = await db
+      .transaction(async () => {
+        const signal = await locks.withLock(key, (lock) => lock.signal, options);
+        await lose(key);
+        await eventually(() => expect(signal.reason).toBeInstanceOf(LockLostError), 5000);
+      })
+      .catch((error) => error.code ?? error);
+    // A package's transaction may have no call left to fail.
+    expect(name === 'pg by hand' ? ['LOCK_LOST'] : [undefined, 'LOCK_LOST']).toContain(outcome);
+    expect(logged(new RegExp(`${key}.*lost`))).toHaveLength(1);
+  });
+
+  it('a transaction that outlasts shutdownTimeout has its signal fired, and does not stop the shutdown', async () => {
+    const { locks, key, close } = await start({ lock: { ttl: '1s', shutdownTimeout: 100 } });
+    const [locked, mayCommit] = [gate(), gate()];
+    let signal: AbortSignal;
+    const transaction = db.transaction(async () => {
+      signal = await locks.withLock(key, (lock) => lock.signal);
+      locked.open();
+      await mayCommit;
+    });
+    await locked;
+    await close();
+    expect(signal.aborted).toBe(true);
+    mayCommit.open();
+    await Promise.allSettled([transaction]);
+  });
+
+  it('the warning about a long hold says when the lock only waits for a commit', async () => {
+    const { locks } = await start({ lock: { redis: undefined, store: new MemoryLockStore() } });
+    await db.transaction(async () => {
+      jest.useFakeTimers({ doNotFake: ['nextTick', 'setImmediate'] });
+      try {
+        await locks.withLock('done', () => {});
+        await locks.withLock('working', () => jest.advanceTimersByTimeAsync(70_000));
+      } finally {
+        jest.useRealTimers();
+      }
+    });
+    expect(logged(/"done".*over a minute/)).toMatchObject([
+      { text: expect.stringMatching(/commit|transaction/) },
+    ]);
+    expect(logged(/"working".*over a minute/)).toMatchObject([
+      { text: expect.not.stringMatching(/commit|transaction/) },
+    ]);
+  });
+});
