@@ -53,7 +53,7 @@ function beginRun(manager: LockManager, terms: RunTerms, lock: HeldLock): EndRun
   void record('running');
   let ended: Promise<void> | undefined;
   return (succeeded) => {
-    const outcome = succeeded && !lock.signal.aborted ? 'succeeded' : 'failed';
+    const outcome = succeeded && !lock.loss ? 'succeeded' : 'failed';
     if (!ended && outcome === 'succeeded') lock.publish('succeeded', { key: terms.key, keys: [terms.key] });
     return (ended ??= manager.ask(terms.key, () => record(outcome)).catch(() => undefined));
   };
