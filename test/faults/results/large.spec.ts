@@ -114,7 +114,7 @@ test('a result that is replaced during its download is never mixed with, or give
   await b.idempotent('report', () => old);
   await b.idempotent('next', () => fresh);
 
-  const begun = proxy.when('requests', 'readPiece', (link) => link.hold('requests'));
+  const begun = proxy.when('requests', 'readPiece 32768', (link) => link.hold('requests'));
   const early = a.idempotent('report', ranAgain);
   await begun;
   await server.client.rename(stored('next'), stored('report'));
