@@ -44,6 +44,26 @@ scenario(
   },
 );
 
+scenario(
+  'a call fails if its release is the first to meet what a clear() has left',
+  ['single'],
+  async (world) => {
+    const server = await world.start();
+    const { a, b, routeA } = await world.pair(server, { ttl: '10m' });
+    const holder = await hold(a, world.key);
+    await server.client.unlink(world.redisKey);
+    expect(await attempt(b, world.key)).toBe('ran');
+
+    routeA.hold();
+    await server.client.unlink(await server.client.keys('*'));
+    const ending = holder.finish();
+    await routeA.when('requests', world.key);
+    routeA.heal();
+
+    expect(await ending).toBe('LOCK_LOST');
+  },
+);
+
 scenario('a holder whose key a clear() has spared keeps its lock', ['single', 'cluster'], async (world) => {
   const topology = await withoutFailover(world);
   const { a, b } = await world.pair(topology, { ttl: 10_000 });

@@ -3,7 +3,6 @@ import { channels } from '../../../core/events.js';
 import {
   HEARTBEAT_EVERY,
   HEARTBEAT_WHILE_QUIET,
-  QUIET_MIN,
   SECOND_CONNECTION_AFTER,
 } from '../../../core/time-limits.js';
 import type { Context } from '../batching/operation.js';
@@ -20,7 +19,7 @@ import type { Trust } from '../topology/trust.js';
 import { HeartbeatSender, type ServerState } from './heartbeat-sender.js';
 import { LeaseProof } from './lease-proof.js';
 import { Recognizer } from './recognizer.js';
-import { restoreLeases } from './restore-leases.js';
+import { restoreLeases, Restorer } from './restorer.js';
 import { ServerClock } from './server-clock.js';
 import type { RecoverySnapshot } from './snapshot.js';
 
@@ -46,6 +45,7 @@ export class Membership {
   private readonly subscriber: Subscriber | undefined;
   private readonly sender: HeartbeatSender;
   private readonly proof: LeaseProof;
+  private readonly restorer: Restorer;
   private readonly scan: LeftoverScan;
   private readonly pause = new Sleeper();
   private recognizer: Recognizer | undefined;
@@ -58,10 +58,6 @@ export class Membership {
   private openSince = Infinity;
   /** Data was lost, and the quiet period that followed has not ended yet. */
   private recovering = false;
-  /** The ids of the epochs in which this instance has started, and finished, putting its leases back. */
-  private restoring = '';
-  private restored = '';
-  private turnsRestored: Promise<void> | undefined;
   private closed = false;
 
   constructor(
@@ -94,6 +90,10 @@ export class Membership {
       this.heardAllSince(time),
     );
     this.proof = new LeaseProof(connection, trust, (provenLease) => this.update({ provenLease }));
+    this.restorer = new Restorer(context, () => {
+      this.update({ restoreUntil: 0 });
+      this.heartbeatNow();
+    });
     this.scan = new LeftoverScan(context, connection);
     if (!observes) this.subscriber = this.subscribe(endpoint, rosterChannel);
     void this.keepBeating();
@@ -167,6 +167,7 @@ export class Membership {
     this.closed = true;
     this.pause.wake();
     this.proof.close();
+    this.restorer.close();
     if (leave && !this.connection.problem())
       await orAfter(this.leave(), SECOND_CONNECTION_AFTER, undefined).catch(() => undefined);
     this.connection.close();
@@ -271,7 +272,7 @@ export class Membership {
   }
 
   private async beat(records: Records, recognizer: Recognizer): Promise<void> {
-    const { placement, mustBegin, restored } = this;
+    const { placement, mustBegin } = this;
     const { state: last, known, eviction } = this.current;
     const askedAt = now();
     const answer = this.sender.beat({
@@ -282,48 +283,29 @@ export class Membership {
       recognizer,
       last,
       mustBegin,
-      restored,
+      restored: this.restorer.restored,
     });
     // Operations that were waiting for a heartbeat can follow it on the connection.
     this.events.ready();
     const state = await answer;
     if (mustBegin) this.mustBegin = false;
     this.clock.set(state.sentAt, state.now);
-    this.update({ state, info: state.info, restoreUntil: restoreUntil(state, this.restored) });
+    this.update({ state, info: state.info, restoreUntil: this.restorer.deadline(state) });
 
-    if (state.changed) this.enterEpoch(state);
+    if (state.changed) {
+      this.recovering = true;
+      this.openSince = Infinity;
+    }
+    this.restorer.update(state);
     // A proxy may have left the subscription on the former server.
     if (last && !state.sameServer) this.subscriber?.reconnect();
     if (last?.epoch.quiet && (!state.epoch.quiet || state.changed)) reportQuietPeriod(last, state.now);
     const proving = this.proof.update(state, placement.witnesses?.replicas());
     // A proof usually takes a moment, and holding every claim for that moment keeps them in their order.
     if (proving) this.events.hold(orAfter(proving, HEARTBEAT_WHILE_QUIET, undefined));
-    if (state.awaited && this.restoring !== state.epoch.id) void this.restore(state);
     if (state.scanFrom) void this.scan.takeTurn(state.scanFrom);
     if (state.publishRefused && !this.current.publishRefused) this.warnOfRefusedPublish();
     if (!this.closed) this.events.answered(state, askedAt);
-  }
-
-  /** The server has lost data, or another server has taken its place. */
-  private enterEpoch(state: ServerState): void {
-    const { context } = this;
-    this.recovering = true;
-    this.openSince = Infinity;
-    this.restoring = '';
-    context.instance.dataLost(state.epoch.quiet && !state.keysDeleted);
-    // Job turns go back even if the quiet period is over. The limit keeps a dead shard from holding this one up.
-    this.turnsRestored = orAfter(context.restoreTurns(state.sameServer), QUIET_MIN, undefined);
-  }
-
-  /** Puts this instance's leases back, and then has a heartbeat say so, which the quiet period waits for. */
-  private async restore({ epoch: { id: epochId }, keysDeleted }: ServerState): Promise<void> {
-    const wanted = (): boolean => this.restoring === epochId && !this.closed;
-    this.restoring = epochId;
-    await Promise.all([restoreLeases(this.context, wanted, keysDeleted), this.turnsRestored]);
-    if (!wanted()) return;
-    this.restored = epochId;
-    this.update({ restoreUntil: 0 });
-    this.heartbeatNow();
   }
 
   private warnOfRefusedPublish(): void {
@@ -350,11 +332,6 @@ export class Membership {
     const checkedFirst = sign === 'info-in-script' || sign === 'script-cache';
     return checkedFirst && after >= this.openSince && this.trust.covers(after);
   }
-}
-
-/** After this time the quiet period may have ended without this instance, so a lease must no longer be put back. */
-function restoreUntil({ awaited, keysDeleted, epoch, announced }: ServerState, restored: string): number {
-  return awaited && !keysDeleted && restored !== epoch.id ? epoch.overlapUntil + announced : 0;
 }
 
 function reportQuietPeriod({ epoch, quietUntil }: ServerState, endedBy: number): void {

@@ -1,0 +1,81 @@
+import { orAfter, sleep } from '../../../core/clock.js';
+import type { Grant } from '../../../core/store.js';
+import { QUIET_MIN, RETRY_SOON } from '../../../core/time-limits.js';
+import { restore } from '../features/lock-operations.js';
+import type { Context } from '../batching/operation.js';
+import type { ServerState } from './heartbeat-sender.js';
+
+/** Does this instance's part of a quiet period on one server: it puts back its leases and job turns. */
+export class Restorer {
+  /** The ids of the epochs in which putting leases back has started, and has finished. */
+  private started = '';
+  private finished = '';
+  private turnsRestored: Promise<void> | undefined;
+  private closed = false;
+
+  /** `done` is called once everything is back, which the next heartbeat must report. */
+  constructor(
+    private readonly context: Context,
+    private readonly done: () => void,
+  ) {}
+
+  /** The id of the epoch in which everything has been put back. */
+  get restored(): string {
+    return this.finished;
+  }
+
+  /** Takes what a heartbeat found. */
+  update(state: ServerState): void {
+    const { context } = this;
+    if (state.changed) {
+      this.started = '';
+      context.instance.dataLost(state.epoch.quiet && !state.keysDeleted);
+      // Job turns go back even if the quiet period is over. The limit keeps a dead shard from holding this one up.
+      this.turnsRestored = orAfter(context.restoreTurns(state.sameServer), QUIET_MIN, undefined);
+    }
+    if (state.awaited && this.started !== state.epoch.id) void this.restore(state);
+  }
+
+  /** The server's time until which a lost lease may be put back, or 0. After it, the quiet period may be over. */
+  deadline({ awaited, keysDeleted, epoch, announced }: ServerState): number {
+    return awaited && !keysDeleted && this.finished !== epoch.id ? epoch.overlapUntil + announced : 0;
+  }
+
+  close(): void {
+    this.closed = true;
+  }
+
+  private async restore({ epoch, keysDeleted }: ServerState): Promise<void> {
+    const wanted = (): boolean => this.started === epoch.id && !this.closed;
+    this.started = epoch.id;
+    await Promise.all([restoreLeases(this.context, wanted, keysDeleted), this.turnsRestored]);
+    if (!wanted()) return;
+    this.finished = epoch.id;
+    this.done();
+  }
+}
+
+/**
+ * Writes each of this instance's leases again. Returns when every lease is in Redis or its holder has been told, or
+ * when that is no longer `wanted`. It covers all shards, since the slot map can be out of date while a slot moves.
+ * `keysDeleted`: the server takes no lost lease back, and will not wait for one to end.
+ */
+export async function restoreLeases(
+  context: Context,
+  wanted: () => boolean,
+  keysDeleted = false,
+): Promise<void> {
+  const { instance, names, settings } = context;
+  const putBack = async (lease: Grant): Promise<void> => {
+    const key = names.lock(lease.key);
+    while (lease.active && wanted()) {
+      const { status } = await context.submit(restore(key, lease));
+      // On a quorum the other members may still have the lease, unless its key has been deleted there too.
+      if (status === 'gone' && (settings.role === 'alone' || keysDeleted))
+        instance.revoked(lease.id, 'Redis no longer has it');
+      if (status !== 'unavailable') return;
+      await sleep(RETRY_SOON);
+    }
+  };
+  await Promise.all(Array.from(instance.leases(), putBack));
+}
