@@ -12,10 +12,11 @@ export function fingerprinter(
 ): (call: Call) => Fingerprint | Promise<Fingerprint> {
   const payloads = routeArguments(method).filter(({ source }) => source === 'body');
 
-  if (given != null || !clientsKey) {
+  if (given === false || (given == null && !clientsKey)) return () => fingerprintOf(undefined);
+  if (given != null) {
     return async (call) => {
-      const value: unknown = typeof given === 'function' ? await given(...call.args) : (given ?? undefined);
-      return fingerprintOf(value, clientsKey ? [...urlOf(call), call.alias] : undefined);
+      const value: unknown = typeof given === 'function' ? await given(...call.args) : given;
+      return fingerprintOf(value, clientsKey ? [...urlOf(call), call.alias] : []);
     };
   }
   return async (call) => {

@@ -23,8 +23,9 @@ const stableJson = configure({ deterministic: true, bigint: true });
 
 /** The same for equal values, whatever the order of their fields. Throws for a value that cannot be compared. */
 export function fingerprintOf(value: unknown, target?: unknown): Fingerprint {
-  if (value === undefined || value === false) return { json: '-', exact: '' };
-  return { ...fingerprintOfJson(value), exact: digest(JSON.stringify(exactForm([value, target], []))) };
+  const none = value === undefined || value === false;
+  const exact = none && target === undefined ? '' : digest(JSON.stringify(exactForm([value, target], [])));
+  return { json: none ? '-' : fingerprintOfJson(value).json, exact };
 }
 
 /** For what was parsed from a request's text, of which JSON loses nothing. */

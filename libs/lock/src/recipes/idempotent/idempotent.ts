@@ -24,6 +24,9 @@ import { decodeResult } from './kept-result.js';
 /** How often a call that waits for the lock looks for the result, since the lock can outlast its storing. */
 const LOOK_EVERY = 500;
 
+/** The `retryAfter` of a duplicate that stops waiting. The runner's lease says nothing of when its work will end. */
+const ASK_AGAIN = 1000;
+
 const flights = new WeakMap<LockManager, Map<string, Flight>>();
 
 /**
@@ -102,6 +105,7 @@ class Caller<T> {
       });
     } catch (error) {
       this.stored ??= poller.found;
+      if (!this.stored && error instanceof LockBusyError) throw new LockBusyError(this.lockKey, ASK_AGAIN);
       // A call that only found the result has no need of the lock, whatever became of it.
       // As with any lock, the work's own error wins over a loss.
       if (this.ran ? 'value' in this.ran.outcome : !this.stored) throw error;
@@ -192,7 +196,7 @@ class Caller<T> {
   private busy(): Error {
     const { lockKey: key, call } = this;
     const ownWork = this.manager.heldLocks().some((lock) => lock.key === key);
-    const error = ownWork ? new LockDeadlockError(key) : new LockBusyError(key, call.terms.settings.ttl);
+    const error = ownWork ? new LockDeadlockError(key) : new LockBusyError(key, ASK_AGAIN);
     channels.busy.publish({ key, keys: [key], label: call.terms.label, waited: now() - this.start, error });
     return error;
   }

@@ -1,9 +1,11 @@
 // Turns a result into data that V8 can store. A duplicate gets the same value or none, so whatever would come back
 // different is refused.
 import { isDeepStrictEqual, types } from 'node:util';
+import type { Marks } from './class-transformer.cjs';
 import type { Class, Classes, TypeEntry } from './classes.js';
 import {
   classNameOf,
+  hasPrivateFields,
   hasToJson,
   hidesState,
   isAnyStream,
@@ -13,7 +15,7 @@ import {
   setField,
   Uncopyable,
 } from './shapes.js';
-import { type Field, readableMarks, shownForm } from './shown-form.js';
+import { type Field, memberOf, readableMarks, shownForm, transformed } from './shown-form.js';
 
 /** How an instance is made again: from its fields, as an error, by its constructor from its JSON, or by `restore`. */
 export type Making = 'fields' | 'error' | 'json' | 'restore';
@@ -35,6 +37,8 @@ export class Copier {
   private readonly instances: NonNullable<Copy['instances']> = [];
   private readonly virtuals: NonNullable<Copy['virtuals']> = [];
   private readonly seen = new Map<object, unknown>();
+  /** The instances being copied that a replay can make only after their parts. No part can refer back to one. */
+  private readonly madeLast = new Set<object>();
 
   constructor(private readonly classes: Classes) {}
 
@@ -50,6 +54,7 @@ export class Copier {
     if (typeof value === 'function' || typeof value === 'symbol')
       throw new Uncopyable(`it has a ${typeof value}`);
     if (!isObject(value)) return value;
+    if (this.madeLast.has(value)) throw new Uncopyable(`${classNameOf(value)} refers to itself`);
     if (this.seen.has(value)) return this.seen.get(value);
     const entry = isInstance(value) ? this.entryOf(value) : undefined;
     if (entry) return this.copyInstance(value, entry);
@@ -90,13 +95,15 @@ export class Copier {
     const { making, fields } = partsOf(instance, entry);
     const marks = making === 'fields' ? readableMarks(instance, entry.type) : undefined;
     const kept = fields.filter(({ name }) => !marks?.isExcluded(name));
-    if (kept.length < fields.length) requireSameGetters(instance, kept);
+    if (marks && kept.length < fields.length) requireSameMembers(instance, kept, marks);
     this.needsClasses ||=
       making !== 'fields' ||
       this.classes.listed.has(entry.type.name) ||
       kept.some(({ name }) => marks?.exposed.size || marks?.transformsOf(name).length);
     const typed = kept.map((field) => ({ ...field, type: marks?.typeOf(instance, field.name) }));
+    if (making !== 'fields') this.madeLast.add(instance);
     const standIn = this.fill(instance, {}, typed);
+    this.madeLast.delete(instance);
     this.instances.push([standIn, entry.type.name, making]);
     return standIn;
   }
@@ -121,9 +128,14 @@ interface MongooseDocument {
 function partsOf(instance: object, { type, store }: TypeEntry): { making: Making; fields: Field[] } {
   if (store) return { making: 'restore', fields: [{ name: 'stored', value: store(instance) }] };
   const fields = Object.entries(instance).map(([name, value]) => ({ name, value }));
-  if (types.isNativeError(instance)) {
-    const own = fields.filter(({ name }) => !ERROR_INTERNALS.includes(name));
-    return { making: 'error', fields: [...own, { name: 'message', value: instance.message }] };
+  if (types.isNativeError(instance) && !hasPrivateFields(type)) {
+    // The message is apart from the fields, since an error's JSON does not show it.
+    const own = Object.entries(instance).filter(([name]) => !ERROR_INTERNALS.includes(name));
+    const parts = [
+      { name: 'message', value: instance.message },
+      { name: 'own', value: Object.fromEntries(own) },
+    ];
+    return { making: 'error', fields: parts };
   }
   // As for a Decimal, an ObjectId or a URL.
   const json = hasToJson(instance) ? instance.toJSON() : undefined;
@@ -142,21 +154,24 @@ function remakes(type: Class, json: unknown): boolean {
   }
 }
 
-/** An excluded field is never stored, so a getter that reads one would give another value on a replay. */
-function requireSameGetters(instance: object, kept: Field[]): void {
-  const prototype = Object.getPrototypeOf(instance) as object;
-  const remade = Object.create(prototype) as object;
+/** An excluded field is never stored, so whatever is computed from one would differ on a replay. */
+function requireSameMembers(instance: object, kept: Field[], marks: Marks): void {
+  const remade = Object.create(Object.getPrototypeOf(instance) as object) as object;
   for (const { name, value } of kept) setField(remade, name, value);
-  for (
-    let level = prototype;
-    isInstance(Object.create(level) as object);
-    level = Object.getPrototypeOf(level) as object
-  ) {
-    for (const [name, { get }] of Object.entries(Object.getOwnPropertyDescriptors(level))) {
-      if (get && !isDeepStrictEqual(get.call(remade), get.call(instance)))
-        throw needsPair(instance, `reads an excluded field in \`${name}\``);
-    }
+  const names = [...kept.map(({ name }) => name), ...gettersOf(instance), ...marks.exposed.keys()];
+  if (hasToJson(instance)) names.push('toJSON');
+  for (const name of names) {
+    const shown = (each: object): unknown => transformed(each, marks, name, memberOf(each, name));
+    if (!isDeepStrictEqual(shown(remade), shown(instance)))
+      throw needsPair(instance, `reads an excluded field in \`${name}\``);
   }
+}
+
+function gettersOf(instance: object): string[] {
+  if (!isInstance(instance)) return [];
+  const prototype = Object.getPrototypeOf(instance) as object;
+  const members = Object.entries(Object.getOwnPropertyDescriptors(prototype));
+  return [...members.filter(([, { get }]) => get).map(([name]) => name), ...gettersOf(prototype)];
 }
 
 function needsPair(instance: object, why: string): Uncopyable {

@@ -4,12 +4,13 @@ import type { Classes, TypeEntry } from './classes.js';
 import type { Copy, Making } from './copy.js';
 import { isAtom, isObject, setField, Uncopyable } from './shapes.js';
 
-export function restore({ value, instances, virtuals }: Copy, classes: Classes): unknown {
-  if (!instances || !virtuals) return value;
+export function restore({ value, instances = [], virtuals = [] }: Copy, classes: Classes): unknown {
   const makings = new Map(instances.map(([standIn, name, making]) => [standIn, { name, making }]));
   const done = new Map<object, unknown>();
 
   function revive(part: unknown): unknown {
+    // Under Jest, V8 gives a date of another realm, which GraphQL and class-transformer do not take for one.
+    if (types.isDate(part)) return new Date(part.getTime());
     if (!isObject(part) || isAtom(part)) return part;
     if (types.isMap(part)) return new Map([...part].map(([name, each]) => [revive(name), revive(each)]));
     if (types.isSet(part)) return new Set([...part].map(revive));
@@ -36,6 +37,8 @@ function entryNamed(name: string, { listed, builtIns }: Classes): TypeEntry {
 function make({ type, restore }: TypeEntry, making: Making, fields: Record<string, unknown>): unknown {
   if (making === 'json') return Reflect.construct(type, [fields.stored]);
   if (making === 'restore') return restore!(fields.stored);
-  const instance = making === 'error' ? Object.assign(new Error(), fields) : fields;
-  return Object.setPrototypeOf(instance, type.prototype as object);
+  if (making === 'fields') return Object.setPrototypeOf(fields, type.prototype as object);
+  const error = new Error(fields.message as string);
+  for (const [name, value] of Object.entries(fields.own as object)) setField(error, name, value);
+  return Object.setPrototypeOf(error, type.prototype as object);
 }

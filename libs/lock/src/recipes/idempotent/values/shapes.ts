@@ -49,7 +49,7 @@ export function hidesState(instance: object): boolean {
 }
 
 /** Only a class's source shows them. */
-function hasPrivateFields(type: unknown): boolean {
+export function hasPrivateFields(type: unknown): boolean {
   if (typeof type !== 'function') return false;
   if (!privateFields.has(type)) {
     const prototype = (type.prototype ?? {}) as object;

@@ -44,8 +44,7 @@ function markedFields(instance: object, type: unknown, entries: [string, unknown
   if (!marks) return [...fields].map(([name, value]) => ({ name, value }));
   for (const name of marks.exposed.keys()) {
     if (fields.has(name) || hasToJson(instance) || !(name in instance)) continue;
-    const member: unknown = Reflect.get(instance, name);
-    fields.set(name, typeof member === 'function' ? member.call(instance) : member);
+    fields.set(name, memberOf(instance, name));
   }
   return [...fields]
     .filter(([name]) => !marks.isExcluded(name))
@@ -61,16 +60,31 @@ function markedField(instance: object, marks: Marks, name: string, value: unknow
   // Under `excludeExtraneousValues` a field without @Expose() is hidden, and otherwise it is shown.
   if (conditional || (!exposed && marks.exposed.size > 0 && value !== undefined))
     throw needsType(instance, `shows \`${name}\` only under some options of the serializer`);
-  let shown = value;
-  for (const { transformFn } of transforms)
-    shown = transformFn({ value: shown, key: name, obj: instance, type: TO_PLAIN, options: {} });
+  if ((exposed?.name ?? name) !== name) throw needsType(instance, `renames \`${name}\` with @Expose()`);
+  const shown = transformed(instance, marks, name, value);
   if (isChanged(value, shown)) throw needsType(instance, `changes \`${name}\` with @Transform()`);
-  return { name: exposed?.name ?? name, value: shown, type: marks.typeOf(instance, name) };
+  return { name, value: shown, type: marks.typeOf(instance, name) };
 }
 
-/** An instance in a field is no plain value, and may be shown in any way, as an ORM shows a relation by its id. */
+/** What class-transformer reads for a field, a getter or an exposed method. */
+export function memberOf(instance: object, name: string): unknown {
+  const member: unknown = Reflect.get(instance, name);
+  return typeof member === 'function' ? member.call(instance) : member;
+}
+
+export function transformed(instance: object, marks: Marks, name: string, value: unknown): unknown {
+  let shown = value;
+  for (const { transformFn } of marks.transformsOf(name))
+    shown = transformFn({ value: shown, key: name, obj: instance, type: TO_PLAIN, options: {} });
+  return shown;
+}
+
+/**
+ * A field that is left out has not changed. An instance in a field is no plain value, and may be shown in any way,
+ * as an ORM shows a relation by its id.
+ */
 function isChanged(own: unknown, shown: unknown): boolean {
-  if (own === undefined || own === shown || typeof own === 'function') return false;
+  if (own === undefined || shown === undefined || own === shown || typeof own === 'function') return false;
   if (!isObject(own) || isAtom(own)) return !isDeepStrictEqual(own, shown);
   if (isInstance(own)) return false;
   return !isObject(shown) || Object.keys(shown).some((name) => isChanged(own[name], shown[name]));
