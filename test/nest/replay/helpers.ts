@@ -15,3 +15,7 @@ export async function storedResults({ client }): Promise<string[]> {
   const texts = await Promise.all(names.map((name) => client.get(name)));
   return texts.map((text) => Buffer.from(text.split(' ').at(-1), 'base64').toString('latin1'));
 }
+
+/** The status that `call` is refused with, or what it gives. */
+export const valueOrStatus = (call: PromiseLike<unknown>) =>
+  Promise.resolve(call).catch((error) => error.getStatus());

@@ -40,7 +40,7 @@ import { startProxy } from '../../support/proxy';
 import { signIn, storedResults } from './helpers';
 
 const redis = useRedis();
-const KEY = 'pay:{header.idempotency-key}';
+const KEY = 'pay:{ip}:{header.idempotency-key}';
 const REPLAYED = 'idempotent-replayed';
 
 let runs: number;

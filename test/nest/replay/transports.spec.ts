@@ -9,7 +9,7 @@ import { ClientProxyFactory, MessagePattern, Payload, Transport } from '@nestjs/
 import { DocumentBuilder, SwaggerModule } from '@nestjs/swagger';
 import { MeterProvider, MetricReader } from '@opentelemetry/sdk-metrics';
 import { Job, Queue } from 'bullmq';
-import { Exclude, Transform } from 'class-transformer';
+import { Exclude } from 'class-transformer';
 import { Idempotent, LockDeadlockError, LockEvent, ResultNotKeptError } from 'nestjs-locked';
 import { instrumentLocks } from 'nestjs-locked/otel';
 import { lastValueFrom, merge } from 'rxjs';
@@ -19,6 +19,7 @@ import {
   eventually,
   failureOf,
   gate,
+  logged,
   logger,
   moduleOf,
   platforms,
@@ -37,7 +38,7 @@ beforeEach(() => void (runs = 0));
 class Receipt {
   run = ++runs;
   @Exclude() cvc = 'secret';
-  @Transform(({ value }) => value.slice(-4)) card = 'secret-4242';
+  card = '4242';
 }
 
 describe.each(platforms)('over GraphQL on %s', (platform) => {
@@ -181,20 +182,22 @@ describe('a result that is an instance', () => {
     expect(cart.refund).not.toHaveBeenCalled();
   });
 
-  it("hides its excluded fields also where class-transformer's storage is another copy, as in a bundle", () => {
-    jest.isolateModules(() => {
+  it("is not kept where class-transformer's storage is another copy, as in a bundle", async () => {
+    await jest.isolateModulesAsync(async () => {
       const transformer = jest.requireActual('class-transformer/bundles/class-transformer.umd.js');
       jest.doMock('class-transformer', () => transformer);
-      const { encodeResult, decodeResult } = jest.requireActual(
-        '../../../libs/lock/src/recipes/idempotent/kept-result',
-      );
+      afterTest(() => jest.dontMock('class-transformer'));
+      const { LockService, MemoryLockStore } = jest.requireActual('nestjs-locked');
+      jest.requireActual('@nestjs/common').Logger.overrideLogger(logger);
       class User {
         password = 'secret';
       }
       transformer.Exclude()(User.prototype, 'password');
-      const kept = decodeResult(encodeResult({ value: new User() }));
-      jest.dontMock('class-transformer');
-      expect(kept).toEqual({ value: {} });
+      const locks = new LockService({ store: new MemoryLockStore() });
+      afterTest(() => locks.close());
+      await locks.idempotent('key', () => new User());
+      await expect(locks.idempotent('key', () => 'again')).rejects.toThrow(ResultNotKeptError);
+      expect(logged(/User.*bundle/)).toHaveLength(1);
     });
   });
 
@@ -232,7 +235,7 @@ describe('for operators and clients', () => {
   @Controller()
   class Payments {
     @Post('pay')
-    @Idempotent('pay:{header.Idempotency-Key}')
+    @Idempotent('pay:{header.Idempotency-Key}', { shared: true })
     async pay() {}
   }
 

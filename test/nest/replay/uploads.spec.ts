@@ -8,7 +8,7 @@ import { Idempotent } from 'nestjs-locked';
 import { BodyDigest } from '../../../libs/lock/src/nest/replay/body-digest';
 import { logged, platforms, startApp } from '../harness';
 
-const KEY = 'upload:{header.idempotency-key}';
+const KEY = 'upload:{ip}:{header.idempotency-key}';
 const dest = mkdtempSync(join(tmpdir(), 'uploads-'));
 afterAll(() => rmSync(dest, { recursive: true }));
 

@@ -16,7 +16,7 @@ async function serve({ load, emit, sleep }, platform: string, lock: object, span
     }
   }
   const { prototype } = Payments;
-  const decorators = [Post('pay'), Idempotent('pay:{header.idempotency-key}')];
+  const decorators = [Post('pay'), Idempotent('pay:{header.idempotency-key}', { shared: true })];
   const plain = Object.getOwnPropertyDescriptor(prototype, 'pay');
   Object.defineProperty(prototype, 'pay', Reflect.decorate(decorators, prototype, 'pay', plain));
   Controller()(Payments);

@@ -1,0 +1,209 @@
+// What a duplicate gets of the objects that real packages make. No database is contacted.
+import {
+  ClassSerializerInterceptor,
+  Controller,
+  Injectable,
+  Post,
+  SerializeOptions,
+  UseInterceptors,
+} from '@nestjs/common';
+import { Exclude, Expose, Transform, Type } from 'class-transformer';
+import Decimal from 'decimal.js';
+import { model, Schema, Types } from 'mongoose';
+import { Idempotent, ResultNotKeptError } from 'nestjs-locked';
+import { BaseEntity, Column, Entity, ManyToOne, OneToMany, PrimaryColumn } from 'typeorm';
+import { failureOf, logged, startApp, startContext, useRedis } from '../../nest/harness';
+import { storedResults, valueOrStatus } from '../../nest/replay/helpers';
+
+const redis = useRedis();
+const ID = '0123456789abcdef01234567';
+
+/** What a duplicate on another instance gets: the value, or the status of its refusal. */
+async function replayOf(value: unknown, types?: any[], callTypes?: any[]): Promise<any> {
+  const start = () => startContext({ lock: { ...redis.options, types } });
+  const [a, b] = [await start(), await start()];
+  expect(await a.locks.idempotent('key', () => value, { types: callTypes })).toBe(value);
+  return valueOrStatus(b.locks.idempotent('key', () => 'a second run', { types: callTypes }));
+}
+
+/** The status and text of two answers from a route that serializes what an idempotent service gives. */
+async function answersFor(make: () => unknown, serializing = {}, types?: any[]) {
+  @Injectable()
+  class Service {
+    @Idempotent('key')
+    async make() {
+      return make();
+    }
+  }
+  @Controller()
+  class Route {
+    constructor(private readonly service: Service) {}
+    @Post()
+    @UseInterceptors(ClassSerializerInterceptor)
+    @SerializeOptions(serializing)
+    post() {
+      return this.service.make();
+    }
+  }
+  const { http } = await startApp({
+    lock: { ...redis.options, types },
+    controllers: [Route],
+    providers: [Service],
+  });
+  const answers = [await http.post('/'), await http.post('/')];
+  return answers.map(({ status, text }) => (status === 201 ? text : status));
+}
+
+describe('a TypeORM entity', () => {
+  @Entity()
+  class Customer extends BaseEntity {
+    @PrimaryColumn() id: number = 7;
+    @Column() joined: Date = new Date(0);
+    @Column() @Exclude() password: string = 'secret';
+    @OneToMany(() => Payment, (payment) => payment.customer) payments: Payment[];
+  }
+  @Entity()
+  class Payment {
+    @PrimaryColumn() id: number = 1;
+    @Column() @Transform(({ value }) => value / 100, { toPlainOnly: true }) cents: number = 1999;
+    @ManyToOne(() => Customer) customer: Customer;
+  }
+  @Entity()
+  class Profile {
+    @PrimaryColumn() @Expose() id: number = 7;
+    @Column() riskScore: number = 93;
+  }
+
+  it('comes back with its columns, and its excluded column is never stored', async () => {
+    expect(await replayOf(new Customer())).toEqual({ id: 7, joined: new Date(0) });
+    expect(await storedResults(redis.server)).toEqual([expect.not.stringContaining('secret')]);
+  });
+
+  it('whose cents are shown as euros is not kept, and the first call logs its class', async () => {
+    const { locks } = await startContext();
+    await locks.idempotent('key', () => new Payment());
+    expect(logged(/Payment.*`types`/s)).toHaveLength(1);
+    expect(await failureOf(locks.idempotent('key', () => 'again'))).toBeInstanceOf(ResultNotKeptError);
+  });
+
+  it('whose cents are shown as euros comes back with its cents if it is in `types`', async () => {
+    const payment = await replayOf(new Payment(), [Payment]);
+    expect([payment instanceof Payment, payment.cents]).toEqual([true, 1999]);
+  });
+
+  it('in `types` is shown as at first, with its relation, whose excluded column is never stored', async () => {
+    const make = () => Object.assign(new Payment(), { customer: new Customer() });
+    const text = '{"id":1,"cents":19.99,"customer":{"id":7,"joined":"1970-01-01T00:00:00.000Z"}}';
+    expect(await answersFor(make, {}, [Payment, Customer])).toEqual([text, text]);
+    expect(await storedResults(redis.server)).toEqual([expect.not.stringContaining('secret')]);
+  });
+
+  it.each([
+    ['410', [], 410],
+    ['the same answer if it is in `types`', [Profile], '{"id":7}'],
+  ])('on a route that shows only exposed fields gives a retry %s', async (_, types, retry) => {
+    const answers = await answersFor(() => new Profile(), { excludeExtraneousValues: true }, types);
+    expect(answers).toEqual(['{"id":7}', retry]);
+  });
+
+  it('with a field for one group of users never shows that field to a retry, nor hides it', async () => {
+    class Account {
+      id = 7;
+      @Expose({ groups: ['admin'] }) notes = 'late payer';
+    }
+    for (const groups of [[], ['admin']]) {
+      await redis.server.client.del('test:~locked:result:key');
+      const [first, retry] = await answersFor(() => new Account(), { groups });
+      expect([first, 410]).toContain(retry);
+    }
+  });
+
+  it('whose @Type() hides a field of a plain object never shows that field to a retry', async () => {
+    class Order {
+      @Type(() => Customer) customer = { id: 7, password: 'secret' };
+    }
+    const [first, retry] = await answersFor(() => new Order());
+    expect(first).not.toContain('secret');
+    expect([first, 410]).toContain(retry);
+    expect(String(await storedResults(redis.server))).not.toContain('secret');
+  });
+});
+
+describe('a Decimal and an ObjectId', () => {
+  class Unmarked {
+    total = new Decimal('19.99');
+    id = new Types.ObjectId(ID);
+  }
+  class Marked extends Unmarked {
+    @Exclude() cvc = 'secret';
+  }
+
+  it.each(Object.entries({ Unmarked, Marked }))(
+    'come back as their JSON from the class %s',
+    async (_, Invoice) => {
+      expect(await replayOf(new Invoice())).toEqual({ total: '19.99', id: ID });
+    },
+  );
+
+  it.each([
+    ['the module', [Decimal, Types.ObjectId], undefined],
+    ['the call', undefined, [Decimal, Types.ObjectId]],
+    ['both', [Decimal], [Types.ObjectId]],
+  ])('come back as instances with `types` on %s', async (_, types, callTypes) => {
+    const { total, id, ...rest } = await replayOf(new Marked(), types, callTypes);
+    expect([total.plus('0.01').toFixed(2), id.equals(ID), id.toHexString(), rest]).toEqual([
+      '20.00',
+      true,
+      ID,
+      {},
+    ]);
+  });
+
+  it('give 410 on an instance that lacks their entry in `types`', async () => {
+    const a = await startContext({ lock: { ...redis.options, types: [Decimal] } });
+    const b = await startContext({ lock: redis.options });
+    await a.locks.idempotent('key', () => new Decimal(5));
+    expect(await valueOrStatus(b.locks.idempotent('key', () => 'again'))).toBe(410);
+  });
+
+  it('are different fingerprints when they differ', async () => {
+    const { locks } = await startContext();
+    const pay = (total: string, id: string) => {
+      const fingerprint = [new Decimal(total), new Types.ObjectId(id)];
+      return valueOrStatus(locks.idempotent('key', () => 'paid', { fingerprint }));
+    };
+    const answers = [await pay('1.5', ID), await pay('1.50', ID), await pay('15', ID)];
+    expect([...answers, await pay('1.5', ID.replace('0', 'f'))]).toEqual(['paid', 'paid', 422, 422]);
+  });
+});
+
+describe('a Mongoose document', () => {
+  const schema = new Schema({ cents: Number, at: Date, pin: String, lines: [{ item: String }] });
+  schema.set('toJSON', { transform: (_, shown) => ({ ...shown, pin: undefined }) });
+  const Order = model('Order', schema);
+  const order = () => new Order({ _id: ID, cents: 1999, at: 0, pin: 'secret', lines: [{ item: 'tea' }] });
+
+  it('comes back as its JSON, less what that hides', async () => {
+    const first = order();
+    expect(JSON.stringify(await replayOf(first))).toBe(JSON.stringify(first));
+    expect(await storedResults(redis.server)).toEqual([expect.not.stringContaining('secret')]);
+  });
+
+  it('comes back as a document with a pair of functions', async () => {
+    const entry = {
+      type: Order,
+      store: (document) => document.toObject(),
+      restore: (stored) => Order.hydrate(stored),
+    };
+    const first = order();
+    const copy = await replayOf(first, [entry]);
+    expect([copy instanceof Order, copy.id, copy.pin]).toEqual([true, ID, 'secret']);
+    expect(JSON.parse(JSON.stringify(copy))).toEqual(JSON.parse(JSON.stringify(first)));
+  });
+
+  it('whose model alone is in `types` comes back whole, or not at all', async () => {
+    const first = order();
+    const copy = await replayOf(first, [Order]);
+    expect([JSON.stringify(first), '410']).toContain(JSON.stringify(copy));
+  });
+});

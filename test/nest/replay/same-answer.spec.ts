@@ -1,0 +1,201 @@
+/* eslint-disable @typescript-eslint/no-unused-vars -- the fingerprints read these arguments */
+import { join } from 'node:path';
+import { Body, Controller, Post, Render, Res, UseGuards, UseInterceptors } from '@nestjs/common';
+import { NestFactory } from '@nestjs/core';
+import { ClientProxyFactory, MessagePattern, Payload, Transport } from '@nestjs/microservices';
+import { Idempotent } from 'nestjs-locked';
+import { defer, lastValueFrom, map, Observable, of, toArray } from 'rxjs';
+import { host, reservePort } from '../../support/ports';
+import {
+  afterTest,
+  complaints,
+  eventually,
+  gate,
+  logger,
+  moduleOf,
+  platforms,
+  send,
+  startApp,
+  useRedis,
+} from '../harness';
+import { signIn } from './helpers';
+
+const redis = useRedis();
+const KEY = 'pay:{user.id}:{header.idempotency-key}';
+const HEADERS = { link: '</orders/7>; rel="up"', 'content-location': '/payments/1', vary: 'Accept-Language' };
+
+let runs: number;
+let during: () => unknown;
+beforeEach(() => {
+  runs = 0;
+  during = () => {};
+});
+
+async function work() {
+  const run = ++runs;
+  await during();
+  return { run };
+}
+
+@Controller()
+@UseGuards(signIn)
+class Routes {
+  @Post('observable')
+  @Idempotent('order:{body.id}', { shared: true })
+  observable(@Body() _order: object): Observable<object> {
+    return defer(work);
+  }
+  @Post('orders/:id/pay')
+  @Idempotent(KEY, { fingerprint: (body: { sum: number }) => body.sum })
+  pay(@Body() _body: { sum: number }) {
+    return work();
+  }
+  @Post('headers')
+  @Idempotent(KEY)
+  headers(@Res({ passthrough: true }) response) {
+    for (const [name, value] of Object.entries(HEADERS)) response.header(name, value);
+    return work();
+  }
+  @Post('links')
+  @Idempotent(KEY)
+  links(@Res({ passthrough: true }) response) {
+    response.header('link', ['</1>; rel="prev"', '</3>; rel="next"']);
+    return work();
+  }
+  @Post('reshaped')
+  @UseInterceptors({
+    intercept: (_, next) => next.handle().pipe(map(({ rows }) => ({ count: rows.length }))),
+  })
+  @Idempotent(KEY)
+  async reshaped() {
+    return { rows: [await work()] };
+  }
+  @Post('page')
+  @Render('receipt')
+  @Idempotent(KEY)
+  async page() {
+    return { receipt: await work() };
+  }
+  @Post('hasty')
+  @Idempotent(KEY, { wait: 0 })
+  hasty() {
+    return work();
+  }
+}
+
+async function instance(platform: (typeof platforms)[number], setup?: (app) => unknown) {
+  const started = await startApp({ platform, lock: redis.options, controllers: [Routes], setup });
+  const post = (path: string) =>
+    started.http.post(path).set({ Authorization: 'ann', 'Idempotency-Key': 'k' });
+  return { ...started, post };
+}
+
+describe.each(platforms)('on %s', (platform) => {
+  it('a route that returns an Observable gives its first result to a client that left and came back', async () => {
+    const { connect, post } = await instance(platform);
+    const finish = gate();
+    during = () => finish;
+    const first = connect('POST', '/observable', { id: 7 });
+    await eventually(() => expect(runs).toBe(1));
+    await first.leave();
+    finish.open();
+    await post('/observable').send({ id: 7 }).expect(201, { run: 1 });
+  });
+
+  it("a fingerprint of one's own does not let a key pay for another order's URL", async () => {
+    const { post } = await instance(platform);
+    await post('/orders/1/pay').send({ sum: 5, attempt: 1 }).expect(201, { run: 1 });
+    await post('/orders/2/pay').send({ sum: 5 }).expect(422);
+    await post('/orders/1/pay').send({ sum: 5, attempt: 2 }).expect(201, { run: 1 });
+  });
+
+  it('nor does one that gives nothing for this request', async () => {
+    const { post } = await instance(platform);
+    await post('/orders/1/pay').send({}).expect(201);
+    await post('/orders/2/pay').send({}).expect(422);
+    await post('/orders/1/pay').send({ sum: false }).expect(422);
+  });
+
+  it('Link, Content-Location and Vary are replayed', async () => {
+    const { post } = await instance(platform);
+    for (const _ of [1, 2]) expect((await post('/headers')).headers).toMatchObject(HEADERS);
+    expect(runs).toBe(1);
+  });
+
+  it('several links are all replayed', async () => {
+    const { post } = await instance(platform);
+    for (const _ of [1, 2]) expect((await post('/links')).headers.link).toMatch(/"prev", ?<\/3>/);
+  });
+
+  it("a replay's Vary has what the handler set, and what CORS adds for this request", async () => {
+    const a = await instance(platform);
+    const b = await instance(platform, (app) => app.enableCors({ origin: true }));
+    await a.post('/headers');
+    const { headers } = await b.post('/headers').set('Origin', 'http://shop');
+    expect(headers.vary.split(/, ?/).sort()).toEqual(['Accept-Language', 'Origin']);
+  });
+
+  it('a replay under an interceptor that reshapes the value logs nothing', async () => {
+    const { post } = await instance(platform);
+    for (const _ of [1, 2]) await post('/reshaped').expect(201, { count: 1 });
+    expect([runs, complaints()]).toEqual([1, []]);
+  });
+
+  it('a duplicate that may not wait is told to come back in a second', async () => {
+    const [a, b] = [await instance(platform), await instance(platform)];
+    const finish = gate();
+    during = () => finish;
+    const first = send(a.post('/hasty').expect(201));
+    await eventually(() => expect(runs).toBe(1));
+    for (const { post } of [a, b]) await post('/hasty').expect(409).expect('Retry-After', '1');
+    finish.open();
+    await first;
+  });
+});
+
+it('a replay of a rendered page logs nothing', async () => {
+  const { post } = await instance('express', (app) =>
+    app.setBaseViewsDir(join(__dirname, 'views')).setViewEngine('ejs'),
+  );
+  for (const _ of [1, 2])
+    await post('/page').expect(201, '<p>Receipt 1</p>\n').expect('Content-Type', /html/);
+  expect([runs, complaints()]).toEqual([1, []]);
+});
+
+describe('a message handler that emits 1, 2, 3', () => {
+  @Controller()
+  class Counter {
+    @MessagePattern('declared')
+    @Idempotent('count:{payload}')
+    declared(@Payload() _id: string): Observable<number> {
+      runs++;
+      return of(1, 2, 3);
+    }
+    @MessagePattern('promised')
+    @Idempotent('count:{payload}')
+    async promised(@Payload() _id: string) {
+      runs++;
+      return of(1, 2, 3);
+    }
+  }
+
+  it.each(['declared', 'promised'])(
+    'gives its caller all, and a duplicate all or 410: %s',
+    async (pattern) => {
+      const { port, release } = await reservePort();
+      afterTest(release);
+      const address = { transport: Transport.TCP as const, options: { host, port } };
+      const root = moduleOf({ lock: redis.options, controllers: [Counter] });
+      const app = await NestFactory.createMicroservice(root, { ...address, logger });
+      afterTest(() => app.close());
+      await app.listen();
+      const client = ClientProxyFactory.create(address);
+      afterTest(() => client.close());
+      const count = () => lastValueFrom(client.send(pattern, 'k').pipe(toArray())).catch(({ code }) => code);
+
+      expect(await count()).toEqual([1, 2, 3]);
+      expect([[1, 2, 3], 'RESULT_NOT_KEPT']).toContainEqual(await count());
+      expect(runs).toBe(1);
+    },
+  );
+});

@@ -1,0 +1,294 @@
+// The same answer, or none.
+import { inspect, types } from 'node:util';
+import { serialize } from 'node:v8';
+import { Exclude, Expose, instanceToPlain, Transform } from 'class-transformer';
+import Decimal from 'decimal.js';
+import fc from 'fast-check';
+import { IdempotencyMismatchError, MemoryLockStore, ResultNotKeptError } from 'nestjs-locked';
+import { failureOf, logged, startContext, useRedis } from '../../nest/harness';
+import { valueOrStatus } from '../../nest/replay/helpers';
+import { runs } from '../../stores/properties/runs';
+
+class Plain {
+  constructor(public part: unknown) {}
+}
+class Hiding extends Plain {
+  @Exclude() secret = 'secret';
+}
+class Euros extends Plain {
+  @Transform(({ value }) => value / 100, { toPlainOnly: true }) cents = 1999;
+}
+class Renaming extends Plain {
+  @Expose({ name: 'amount' }) cents = 1999;
+}
+class Rounding extends Plain {
+  cents = 1999;
+  toJSON() {
+    return { ...this, cents: 20 };
+  }
+}
+class Private {
+  readonly #part: unknown;
+  constructor(part: unknown) {
+    this.#part = part;
+  }
+  get part() {
+    return this.#part;
+  }
+}
+const CLASSES = [Plain, Hiding, Euros, Renaming, Rounding, Private];
+
+/** Values of JavaScript's own types, among the given wrappers. */
+function valuesWith(...wrappers: ((part: unknown) => unknown)[]) {
+  const leaf = fc.oneof(
+    fc.constantFrom(undefined, null, true, false, 0, -0, NaN, Infinity, '', '0', 'null'),
+    fc.double(),
+    fc.bigInt(),
+    fc.string({ unit: 'binary', maxLength: 3 }),
+    fc.date(),
+    fc.uint8Array({ maxLength: 3 }).map((bytes) => Buffer.from(bytes)),
+    fc.float64Array({ maxLength: 2 }),
+    fc.constantFrom(/a/, /a/g, /b/),
+  );
+  const name = fc.constantFrom('a', 'b', '0', '__proto__', 'constructor', 'toJSON', 'type', '$type');
+  return fc.letrec((tie) => ({
+    value: fc.oneof(
+      { maxDepth: 3 },
+      leaf,
+      fc.array(tie('value'), { maxLength: 3 }),
+      fc.array(fc.tuple(name, tie('value')), { maxLength: 3 }).map(Object.fromEntries),
+      fc.array(fc.tuple(leaf, tie('value')), { maxLength: 2 }).map((entries) => new Map(entries)),
+      fc.array(tie('value'), { maxLength: 2 }).map((members) => new Set(members)),
+      ...wrappers.map((wrap) => tie('value').map(wrap)),
+    ),
+  })).value;
+}
+
+/** All that a caller can read of a value, less the fields that are excluded. With `named`, also its classes. */
+function readable(value: any, named: boolean): unknown {
+  const read = (part: unknown) => readable(part, named);
+  if (types.isMap(value) || types.isSet(value)) return [inspect(value, { depth: -1 }), [...value].map(read)];
+  if (Array.isArray(value)) return value.map(read);
+  if (Object.prototype.toString.call(value) !== '[object Object]') return inspect(value);
+  const names = value instanceof Private ? ['part'] : Object.keys(value).filter((name) => name !== 'secret');
+  const type = named ? Object.getPrototypeOf(value).constructor.name : '';
+  return { type, fields: names.sort().map((name) => [name, read(value[name])]) };
+}
+
+describe('for any value', () => {
+  let keys = 0;
+  async function replayOf(locks, value: unknown) {
+    const key = `key:${++keys}`;
+    await locks.idempotent(key, () => value);
+    return locks.idempotent(key, () => 'a second run');
+  }
+  const instances = valuesWith(...CLASSES.map((Type) => (part) => new Type(part)));
+
+  it("of JavaScript's own types, a duplicate gets an equal one", async () => {
+    const { locks } = await startContext();
+    const property = fc.asyncProperty(valuesWith(), async (value) => {
+      expect(readable(await replayOf(locks, value), true)).toEqual(readable(value, true));
+    });
+    await fc.assert(property, runs(300));
+  });
+
+  it.each([
+    ['without `types`', []],
+    ['with every class in `types`', CLASSES],
+  ])('with instances in it, a duplicate gets the same fields or ResultNotKeptError, %s', async (_, types) => {
+    const { locks } = await startContext({ lock: { store: new MemoryLockStore(), types } });
+    const seen = { kept: 0, refused: 0 };
+    const property = fc.asyncProperty(instances, async (value) => {
+      const outcome = await replayOf(locks, value).catch((error) => error);
+      seen[outcome instanceof ResultNotKeptError ? 'refused' : 'kept']++;
+      if (outcome instanceof ResultNotKeptError) return;
+      const named = types.length > 0;
+      expect(readable(outcome, named)).toEqual(readable(value, named));
+      expect(inspect(outcome, { depth: null })).not.toContain("'secret'");
+    });
+    await fc.assert(property, runs(500));
+    expect(Math.min(seen.kept, seen.refused)).toBeGreaterThan(50);
+  });
+
+  it('a client gets the same JSON from a duplicate, with or without a serializer, or ResultNotKeptError', async () => {
+    const { locks } = await startContext();
+    const wrapped = fc
+      .tuple(fc.jsonValue({ maxDepth: 1 }), fc.array(fc.constantFrom(...CLASSES), { maxLength: 3 }))
+      .map(([json, classes]) => classes.reduce<unknown>((part, Type) => new Type([part]), json));
+    const property = fc.asyncProperty(wrapped, async (value) => {
+      const outcome = await replayOf(locks, value).catch((error) => error);
+      if (outcome instanceof ResultNotKeptError) return;
+      const shown = (each: unknown) => JSON.stringify(instanceToPlain(each));
+      expect(shown(outcome)).toBe(shown(value));
+      expect(JSON.stringify(outcome)).toBe(JSON.stringify(value).replaceAll(',"secret":"secret"', ''));
+    });
+    await fc.assert(property, runs(300));
+  });
+
+  it('two different fingerprints never pass for one, and two equal ones always do', async () => {
+    const { locks } = await startContext();
+    const small = fc.constantFrom<unknown>(
+      ...[null, 0, 1, 1n, '1', NaN, Infinity, -Infinity, true, 'true', '', [], {}, [null], [undefined]],
+      ...[
+        new Date(0),
+        new Date(0).toJSON(),
+        new Date(NaN),
+        /a/,
+        /b/,
+        new Map(),
+        new Set(),
+        new Set([1]),
+        [1],
+      ],
+      ...[new Map([[1, 1]]), [[1, 1]], Buffer.from([1]), Buffer.from([1]).toJSON(), new Uint8Array([1])],
+      ...[{ 0: 1 }, new Uint8Array([1]).buffer, new Uint8Array([2]).buffer, '\ud800', '\ud801', 2n ** 64n],
+    );
+    const check = async (one: unknown, other: unknown) => {
+      const key = `key:${++keys}`;
+      const call = (part: unknown) => locks.idempotent(key, () => 'ran', { fingerprint: [part] });
+      if ((await call(one).catch((error) => error)) !== 'ran') return;
+      expect(await call(one)).toBe('ran');
+      const [left, right] = [one, other].map((each) => JSON.stringify(readable(each, false)));
+      if (left !== right) await expect(call(other)).rejects.toThrow(/fingerprint|different/);
+    };
+    await fc.assert(fc.asyncProperty(small, small, check), runs(2000));
+  });
+});
+
+describe('a value that a copy would change is not kept, and the first call logs its class', () => {
+  class Sealed {
+    readonly #cents = 1999;
+    cents() {
+      return this.#cents;
+    }
+  }
+  class Computed {
+    cents = 1999;
+    @Expose()
+    get euros() {
+      return this.cents / 100;
+    }
+  }
+
+  it.each([
+    ['Private', () => new Private(1999)],
+    ['Sealed', () => ({ deep: [new Sealed()] })],
+    ['Rounding', () => new Rounding(1)],
+    ['Renaming', () => new Renaming(undefined)],
+    ['Computed', () => new Computed()],
+    ['Response', () => new Response('paid')],
+    ['Headers', () => new Headers({ a: 'b' })],
+    ['URLSearchParams', () => new URLSearchParams('a=b')],
+    ['Promise', () => ({ later: Promise.resolve(1) })],
+    ['WeakMap', () => new WeakMap()],
+  ])('%s', async (name, make) => {
+    const { locks } = await startContext();
+    const value = make();
+    expect(await locks.idempotent('key', () => value)).toBe(value);
+    expect(logged(new RegExp(name))).toHaveLength(1);
+    expect(await valueOrStatus(locks.idempotent('key', () => 'again'))).toBe(410);
+  });
+
+  it('also when its class is in `types` without functions that can reach its private fields', async () => {
+    const { locks } = await startContext();
+    const call = () => valueOrStatus(locks.idempotent('key', () => new Private(1999), { types: [Private] }));
+    await call();
+    expect(await call()).toBe(410);
+  });
+});
+
+describe('`types`', () => {
+  const entry = { type: Private, store: ({ part }) => part, restore: (part) => new Private(part) };
+  async function replayOf(value: unknown, types: any[]): Promise<any> {
+    const { locks } = await startContext();
+    expect(await locks.idempotent('key', () => value, { types })).toBe(value);
+    return valueOrStatus(locks.idempotent('key', () => 'again', { types }));
+  }
+
+  it('takes a pair of functions, whose stored form may have other such classes in it', async () => {
+    const copy = await replayOf(new Map([['a', new Private(new Decimal('0.1'))]]), [entry, Decimal]);
+    expect(copy.get('a').part.plus('0.2').toString()).toBe('0.3');
+  });
+
+  it('brings back instances that refer to each other', async () => {
+    const parent = new Plain(undefined);
+    parent.part = [new Plain(parent)];
+    const copy = await replayOf(parent, [Plain]);
+    expect([copy instanceof Plain, copy.part[0].part === copy]).toEqual([true, true]);
+  });
+
+  it('gives 410 if what a pair of functions stores refers back to its instance', async () => {
+    const parent = new Private([]);
+    (parent.part as unknown[]).push({ parent });
+    expect(await replayOf(parent, [entry])).toBe(410);
+  });
+
+  describe('gives 410 if something is computed from an excluded field', () => {
+    class ByGetter extends Hiding {
+      get hasSecret() {
+        return Boolean(this.secret);
+      }
+    }
+    class ByTransform extends Hiding {
+      @Transform(({ obj }) => Boolean(obj.secret)) hasSecret = false;
+    }
+    class ByMethod extends Hiding {
+      @Expose() hasSecret() {
+        return Boolean(this.secret);
+      }
+    }
+    class ByJson extends Hiding {
+      toJSON() {
+        return { hasSecret: Boolean(this.secret) };
+      }
+    }
+    it.each(Object.entries({ ByGetter, ByTransform, ByMethod, ByJson }))('%s', async (_, Type) => {
+      expect(await replayOf(new Type(1), [Type])).toBe(410);
+    });
+  });
+
+  it("does not give an instance of a subclass its parent's class", async () => {
+    expect(await replayOf(new Euros(1), [Plain])).toBe(410);
+  });
+
+  it.each(['store', 'restore'])('gives 410, and no second run, if `%s` throws', async (name) => {
+    const failing = { ...entry, [name]: () => JSON.parse('{') };
+    expect(await replayOf(new Private(1), [failing])).toBe(410);
+  });
+
+  it('refuses two classes with one name, which a stored result could not tell apart', async () => {
+    const [one, other] = [1, 2].map(() => class Money {});
+    const failure = await failureOf(
+      startContext({ lock: { store: new MemoryLockStore(), types: [one, other] } }),
+    );
+    expect(failure.message).toMatch(/types.*Money/s);
+  });
+});
+
+it.each([
+  ['a function', () => 1],
+  ['a symbol', Symbol('a')],
+  ['a promise', Promise.resolve(1)],
+  ['private fields', new Private(1)],
+  ['a web request', new Headers({ a: 'b' })],
+])('a fingerprint with %s in it is refused with a message, and the work does not run', async (_, part) => {
+  const { locks } = await startContext();
+  const work = jest.fn();
+  const failure = await failureOf(locks.idempotent('key', work, { fingerprint: { part } }));
+  expect(failure).not.toBeInstanceOf(IdempotencyMismatchError);
+  expect([failure.message, work.mock.calls]).toEqual([expect.stringContaining('fingerprint'), []]);
+});
+
+describe('on Redis', () => {
+  const redis = useRedis();
+
+  it("a result that a later Node wrote in V8's format 16 is read", async () => {
+    const { locks } = await startContext({ lock: redis.options });
+    const value = { at: new Date(7), cents: 1999n, raw: Buffer.from('a') };
+    const bytes = serialize({ value });
+    bytes[1] = 16;
+    const record = `${Date.now() + 60_000} run - ${bytes.toString('base64')}`;
+    await redis.server.client.set('test:~locked:result:key', record);
+    expect(await locks.idempotent('key', () => 'again')).toEqual(value);
+  });
+});
