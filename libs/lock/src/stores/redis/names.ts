@@ -41,6 +41,12 @@ export class Names {
     return `${this.own}rate:${per}:${key}`;
   }
 
+  /** The key and window that `name` counts, if it is a rate limit's. */
+  rateOf(name: string): { key: string; per: number } | undefined {
+    const parts = name.startsWith(this.own) ? /^rate:(\d+):(.*)/s.exec(name.slice(this.own.length)) : null;
+    return parts ? { key: parts[2], per: Number(parts[1]) } : undefined;
+  }
+
   once(key: string): string {
     return `${this.own}once:${key}`;
   }
@@ -53,7 +59,7 @@ export class Names {
   expiryAction(name: string): { script: Script; action: string } | undefined {
     if (name.startsWith(this.result(''))) return { script: RESULTS, action: 'expire' };
     if (name.startsWith(this.once(''))) return { script: JOBS, action: 'expire' };
-    const per = name.startsWith(this.own) && /^rate:(\d+):/.exec(name.slice(this.own.length))?.[1];
+    const per = this.rateOf(name)?.per;
     return per ? { script: RATES, action: `expire ${per}` } : undefined;
   }
 
@@ -102,6 +108,11 @@ export class Names {
   /** Likewise for the jobs whose key begins with `text`. */
   oncePattern(text: string): string {
     return startingWith(this.once(text));
+  }
+
+  /** Likewise for the windows of rate limits whose key has `text` in it. */
+  ratePattern(text: string): string {
+    return startingWith(`${this.own}rate:`) + startingWith(text);
   }
 
   resultPattern(text: string): string {
