@@ -176,9 +176,9 @@ export class RedisStore implements Store, Context {
   }
 
   /** The names of the hashes that match, each once. */
-  private async *scan(pattern: string): AsyncIterable<string> {
+  private async *scan(pattern: string, type = 'hash'): AsyncIterable<string> {
     const seen = new Set<string>();
-    for await (const name of this.scanType(pattern, 'hash')) {
+    for await (const name of this.scanType(pattern, type)) {
       if (!seen.has(name)) yield name;
       seen.add(name);
     }
