@@ -23,9 +23,9 @@ export interface LockRequest {
   readonly adopts?: string;
   /** The caller releases the lock itself, or hands it on. */
   readonly manual?: boolean;
-  /** The lock is meant to be held, and waited for, for long. */
+  /** The lock is meant to be held for long, as a leader's is, so a long hold is not logged. */
   readonly standing?: boolean;
-  /** The caller only asks, so finding its own lock in the way is no bug. */
+  /** From `tryAcquire`. Finding the caller's own lock in the way is then not logged as a deadlock. */
   readonly tentative?: boolean;
   /** A stream that the work returns frees the lock as soon as it is unsubscribed. */
   readonly freesOnUnsubscribe?: boolean;
@@ -35,7 +35,7 @@ export interface LockRequest {
   readonly policy?: object;
 }
 
-/** One call's way to all of its keys, or none: `takeKeys` and then `enter`, and `giveUp` if either throws. */
+/** Takes all of one call's keys, or none: `takeKeys` and then `enter`, and `giveUp` if either throws. */
 export class LockCall {
   readonly deadline: Deadline;
   private readonly id: string;
@@ -201,7 +201,7 @@ export class LockCall {
   private blocksItself(key: string): boolean {
     const lease = this.ownEntry(key)?.lease;
     if (!lease?.active || this.joinable(key)) return false;
-    // Among permits, a place comes free without the caller's own ending.
+    // With permits, another holder may free a place, so waiting is no deadlock.
     const limit = Math.min(lease.limit, this.request.settings.limit);
     return limit === 1 || limit === Infinity;
   }
@@ -211,7 +211,7 @@ export class LockCall {
     this.queued = true;
     const { keys, label, settings } = this.request;
     if (channels.waiting.hasSubscribers) channels.waiting.publish({ key: keys[0], keys, label });
-    // An endless wait gets no error to explain it.
+    // A call that waits for its own lock for ever gets no `LockDeadlockError`, so the log must say it.
     const own = settings.wait === Infinity && keys.find((key) => this.blocksItself(key));
     if (!own) return;
     this.deadlockWarning = new Alarm(() => this.blocksItself(own) && this.logDeadlock(own)).in(settings.ttl);
@@ -227,7 +227,7 @@ export class LockCall {
     if (!busy && !(error instanceof LockUnavailableError)) return error;
     const { keys, label, tentative } = this.request;
     const shown = busy && this.blocksItself(error.key) ? new LockDeadlockError(error.key) : error;
-    // Nest logs no HttpException, and this one is a bug in the caller.
+    // A deadlock is a bug in the caller, and Nest would not log it, since it is an HttpException.
     if (shown !== error && !tentative) this.logDeadlock(error.key);
     const event = { key: keys[0], keys, label, waited: now() - this.deadline.start, error: shown };
     channels[busy ? 'busy' : 'unavailable'].publish(event);

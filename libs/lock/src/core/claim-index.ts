@@ -1,6 +1,6 @@
 export interface Indexed {
   readonly id: string;
-  /** The index's own note: its place among the recent claims, or -1. */
+  /** Set by the index: the claim's position in `recent`, or -1. */
   place: number;
 }
 

@@ -9,7 +9,7 @@ import { type Waiter, WaitQueue } from './wait-queue.js';
 /** Past this many waiting claims in an instance, new calls are refused rather than left to fill the heap. */
 export const WAITERS_MAX = 250_000;
 
-/** Asking again renews a grant, so a claim that can never use one would keep everyone else out. */
+/** Asking again renews a grant. Without this bound, a claim whose grants always come late would block the key. */
 const LATE_GRANTS_MAX = 3;
 const FORCED = new Error('the lock was released by force before the work began');
 const TOO_SLOW = new Error('Redis keeps taking over half of `ttl` to answer; set a longer `ttl`');

@@ -17,7 +17,7 @@ export class Deadline implements Task, CallDeadline {
   /** When the call's bytes last moved. While they do, the grace is counted from then, for up to 30 s more. */
   progressAt: (() => number) | undefined = undefined;
   private readonly unwatch: (() => void) | undefined;
-  /** One for each race that is on. A call for several keys has several. */
+  /** Reject the promises that are waiting under this deadline. A call for several keys has several. */
   private rejecters: ((reason: unknown) => void)[] = [];
   private racing = 0;
   private outcome: { reason: unknown } | undefined = undefined;

@@ -25,9 +25,11 @@ export class HeldLock implements Lock, LossListener {
   readonly #keptBy: readonly Transaction[];
   /** The lock that its caller holds, which may be another application's. */
   #caller = HeldLock.#firstInUse(context.getStore());
-  /** Its call is done with it. A transaction may still keep it, until it has `#ended`. */
+  /** The call has given the lock up. A transaction may still keep its leases. */
   #released = false;
+  /** No transaction keeps the leases any more. */
   #ended = false;
+  /** The work goes on after it has returned, so `release` must wait. */
   #outlasting = false;
   #loss: LockLostError | undefined;
   #controller: AbortController | undefined;
@@ -167,7 +169,7 @@ export class HeldLock implements Lock, LossListener {
       this.#logLoss(lease);
       this.publish('lost', { held: now() - this.#since, error });
     }
-    // The work has been told, and its other keys must not be renewed for ever.
+    // The work has been told to stop. If it hangs, its other keys must not be renewed for ever.
     for (const entry of this.#entries)
       if (entry.first) entry.lease.revoke('another key of its call was lost');
   }
@@ -211,7 +213,7 @@ export class HeldLock implements Lock, LossListener {
     const meta = lost.note?.meta;
     const who = meta ? `${this.#label} ${JSON.stringify(meta)}` : this.#label;
     log.write('warn', 'lost', `Lock "${lost.key}" was lost: ${describe(lost.loss)} (${who})`);
-    // On a topic of their own, so that one call with many keys hides no other call's loss.
+    // The other keys are logged under another topic, so that one call with many keys hides no other call's loss.
     for (const { lease, first } of this.#entries) {
       if (lease !== lost && first)
         log.write('warn', 'lost with', `Lock "${lease.key}" was lost with "${lost.key}"`);

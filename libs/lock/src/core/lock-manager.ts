@@ -24,13 +24,13 @@ export interface AskOptions {
   /** How long to keep trying, besides the grace that every call gets. */
   readonly wait?: number;
   readonly cancellation?: Cancellation;
-  /** It is not sent again if it may have run. */
+  /** The request is not idempotent, so it is not sent again if it may have run. */
   readonly once?: boolean;
 }
 
 /** Takes locks from one store and runs work under them, from start-up to shutdown. */
 export class LockManager {
-  /** Tells it from a mock, also where the package is loaded twice. */
+  /** Tells a manager from a mock, also where the package is loaded twice. */
   readonly isLockManager = true;
   /** Private even to `util.inspect`, since the store has the password. */
   readonly #table: ClaimTable;
@@ -114,7 +114,7 @@ export class LockManager {
         const reply = await deadline.race(question(requestExpiry(now(), deadline.due)));
         if (reply.status === 'ok') return reply.value;
         deadline.heard(reply);
-        // These calls have no `wait` with which to ride out a restart.
+        // Redis is in a quiet period, and these calls have no `wait` that would outlast it.
         if (reply.retryAfter) deadline.allowForPause();
         if (once && reply.sent && !reply.retryAfter) throw deadline.unavailable();
         await deadline.race(sleep(reply.retryIn));

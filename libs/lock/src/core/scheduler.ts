@@ -2,7 +2,7 @@ import { Alarm, now } from './clock.js';
 
 /** Something that a scheduler rings at a time. */
 export interface Task {
-  /** The scheduler's own notes: when it is due, and its place or -1. */
+  /** Set by the scheduler: when the task is due, and its position in the heap or -1. */
   due: number;
   slot: number;
   ring(): void;
@@ -14,7 +14,7 @@ export interface Task {
  */
 export class Scheduler {
   private readonly all: Task[] = [];
-  /** How many of them, from the first, are the heap. */
+  /** The first `ordered` tasks of `all` are the heap. */
   private ordered = 0;
   private readonly alarm = new Alarm(() => this.ringDue());
 

@@ -40,7 +40,7 @@ function refuseWaiters(table: ClaimTable, except: 'nested' | 'none'): void {
   }
 }
 
-/** Their leases are left to run out, since the work may still be going. */
+/** Fires the holders' signals. The leases are left to run out, since the work may still be going. */
 function tell(leases: Lease[]): void {
   for (const lease of leases) lease.revoke('its work outlasted `shutdownTimeout`');
 }

@@ -23,7 +23,7 @@ export function isStream(result: unknown): result is Stream {
   );
 }
 
-/** The same stream, run under the lock. `linger` is as in `follow`. */
+/** The same stream, run under the lock. `linger` is how long the lock may outlast the subscriber. */
 export function lockedStream(source: Stream, run: RunLocked, linger: number): Stream {
   if (!isObservable(source)) return lockedGenerator(source, run);
   return new Observable((subscriber) => {

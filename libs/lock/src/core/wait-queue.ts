@@ -24,7 +24,7 @@ export class Waiter implements Claim, Indexed, Task {
   unopposed: boolean;
   adopts = false;
   handover: Handover | undefined = undefined;
-  /** Something has happened since it last asked. */
+  /** A wake-up has come since the waiter last asked the store, so it must not go to sleep. */
   hasNews = false;
   private resume: (() => void) | undefined = undefined;
 
@@ -51,7 +51,7 @@ export class Waiter implements Claim, Indexed, Task {
     return this.deadline.promise((resolve) => (this.resume = resolve));
   }
 
-  /** It is about to ask, and the answer will be newer. */
+  /** Called before the waiter asks the store, whose answer will be newer than any wake-up so far. */
   forgetNews(): void {
     this.hasNews = false;
     this.handover = undefined;
@@ -76,7 +76,7 @@ export class Waiter implements Claim, Indexed, Task {
 export class WaitQueue {
   private readonly waiters = new Set<Waiter>();
   private readonly alarm = new Alarm(() => this.wakeFirst());
-  /** The one that is repeating its claim for the rest. */
+  /** The waiter that is repeating its claim on behalf of the others. */
   private asking: Waiter | undefined;
   /** Some waiters may have no place in the store's queue. */
   private unplaced = false;
@@ -103,7 +103,7 @@ export class WaitQueue {
     if (askedForAll) this.asking = undefined;
     if (answer.status !== 'queued') this.unplaced = true;
     else if (askedForAll && (justJoined || this.unplaced)) {
-      // If the first had lost its place, so may the rest.
+      // The first waiter had lost its place in the store's queue, so the others must check theirs.
       this.unplaced = false;
       for (const other of this.waiters) if (other !== waiter) other.wake();
     }

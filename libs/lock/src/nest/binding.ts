@@ -16,7 +16,7 @@ interface Binder {
   bindProviders(): void;
 }
 
-/** Applications whose `onModuleInit` has not reached `LockModule`. Another module's may come first. */
+/** Applications that have not bound their providers yet. Another module's `onModuleInit` may call one before then. */
 const starting = new Set<WeakRef<Binder>>();
 
 /** Gives the function to call once the application has bound its providers by itself. */

@@ -3,7 +3,7 @@ import { Alarm } from '../core/clock.js';
 
 const FOUND = new Error('the wait is no longer needed');
 
-/** While a call waits for a lock, looks now and then for something that makes the wait needless. */
+/** While a call waits for a lock, polls for something that makes the wait needless, such as a stored result. */
 export class Poller<T> {
   found: T | undefined;
   /** Ends the wait when something has been found. */
@@ -19,7 +19,7 @@ export class Poller<T> {
     this.alarm.in(every);
   }
 
-  /** A look that is under way no longer counts either. */
+  /** The answer to a poll that is still under way is ignored too. */
   stop(): void {
     this.stopped = true;
     this.alarm.clear();

@@ -52,12 +52,12 @@ export function cronJobs(manager: LockManager, isOwn: (name: string) => boolean)
 export async function fireCron(jobs: CronJob[], call: (tick: Tick | undefined) => unknown): Promise<unknown> {
   const job = jobs.find((each) => each.lastDate() && each.lastDate() !== handled.get(each));
   const markHandled = (): void => jobs.forEach((each) => handled.set(each, each.lastDate()));
-  // Not at once: a job that finds itself behind fires twice on one date.
+  // Marked a microtask later, since a job that is behind fires twice on one date, and both calls are ticks.
   void Promise.resolve().then(markHandled);
   try {
     return await call(job && cronTick(job, job.lastDate()!.getTime()));
   } finally {
-    // With `waitForCompletion`, the timer has meanwhile given dates for which it called nothing.
+    // With `waitForCompletion`, the timer sets a new date for each tick that it skips during a run.
     markHandled();
   }
 }

@@ -25,7 +25,7 @@ export function hasTickEntry({ host, name }: HostedMethod): boolean {
   return handler !== undefined && scheduleMovedTo(handler) !== undefined;
 }
 
-/** A class that a factory makes is seen too late to give its override an entry. */
+/** Start-up does not see a subclass that a factory makes, so the ticks of its override would pass for calls by hand. */
 export function refuseUnseenOverride({ host, prototype, name, label }: HostedMethod): void {
   const handler = methodOf((host as { prototype: object }).prototype, name);
   if (handler && handler !== methodOf(prototype, name) && isScheduled(handler) && !scheduleMovedTo(handler))
@@ -67,7 +67,7 @@ function makeEntry(
   const isOwn = (jobName: string): boolean =>
     cron?.name ? jobName === cron.name : jobName.startsWith(prefix);
 
-  /** A class that a factory makes has no entry to hide this one. A wrapper, as tracing adds, is no override. */
+  /** Start-up does not see a subclass that a factory makes, so its override is found here. A tracer's wrapper is none. */
   function isOverriddenIn(instance: object): boolean {
     const nearest = declarer(Object.getPrototypeOf(instance) as object, name);
     return nearest !== prototype && scheduleMovedTo(methodOf(nearest, name) ?? {}) !== entry;

@@ -67,7 +67,7 @@ class Contender<T> {
   /** How long it waits for the lock, and for each answer about the turn. */
   private readonly wait: number;
   private readonly scheduled: boolean;
-  /** From then on, an error is the work's own and is passed on as it is. */
+  /** The work has started, so an error is the work's own, and is passed on as it is. */
   private started = false;
 
   constructor(
@@ -157,7 +157,7 @@ class Contender<T> {
     return Math.max((this.nextTickAt ?? Infinity) - now() - GRACE - RETRY_LATER, 0);
   }
 
-  /** That another call has this turn is as it should be, and is not reported. */
+  /** A turn that another call has taken is the usual case, and is not reported as a skip. */
   private giveUp(gone: Gone): { ran: false } {
     return gone === 'passed' ? this.skip('passed') : { ran: false };
   }
