@@ -166,6 +166,37 @@ describe('idempotent', () => {
     expect(await save(key, 'late', false)).toBe('stale');
   });
 
+  onAllButQuorum(
+    'results are listed by the start of their keys, without their bodies',
+    async ({ a, b, key }) => {
+      const keys = range(30).map((n) => `${key}[a]*:${n}`);
+      for (const each of [...keys, `${key}a:0`])
+        await a.idempotent(each, () => 'x'.repeat(1000), { keep: '1h' });
+      const listed = await Readable.from(b.listResults(`${key}[a]*`)).toArray();
+      expect(listed.map((result) => result.key).sort()).toEqual(keys.sort());
+      for (const { expiresIn, size, ...rest } of listed) {
+        expect(expiresIn / 3_600_000).toBeCloseTo(1, 1);
+        expect([size >= 1000 && size < 2000, rest]).toEqual([true, { key: expect.any(String) }]);
+      }
+    },
+  );
+
+  onAllButQuorum('a result that has ended is not listed, nor found to forget', async ({ a, key }) => {
+    await a.idempotent(key, () => 'paid', { keep: 50 });
+    await until(async () => (await Readable.from(a.listResults(key)).toArray()).length === 0, 'its end');
+    expect(await a.forgetResult(key)).toBe(false);
+  });
+
+  onAllButQuorum(
+    'the work runs again once its result is forgotten, and no other does',
+    async ({ a, b, key }) => {
+      for (const each of [key, `${key}2`]) await a.idempotent(each, () => 'first');
+      expect([await b.forgetResult(key), await b.forgetResult(key)]).toEqual([true, false]);
+      expect(await a.idempotent(key, () => 'second')).toBe('second');
+      expect(await a.idempotent(`${key}2`, () => 'second')).toBe('first');
+    },
+  );
+
   onQuorum('is refused by name', async ({ a, key }) => {
     await expect(a.idempotent(key, () => 1)).rejects.toThrow(/`idempotent`.*quorum/);
   });
