@@ -3,6 +3,7 @@ import { now } from '../test/support/wait.js';
 import { callAll } from './child.mjs';
 import { contenders, OURS } from './contenders.mjs';
 import { requestFor } from './http-load.mjs';
+import { paceLoads } from './pace.mjs';
 import { rateAgainst, starvedNobody } from './ratios.mjs';
 import { jain, overlaps, quantile, sum } from './stats.mjs';
 
@@ -183,6 +184,7 @@ export const loads = [
   contended('contended', { hold: 5, seconds: 4 }),
   contended('contended-nohold', { hold: 0, seconds: 1.5 }),
   rateLimit,
+  ...paceLoads,
   http('express', 'Express'),
   http('fastify', 'Fastify'),
   ...['Express', 'Fastify'].flatMap((platform) => [

@@ -8,11 +8,11 @@ import { growthLoads } from './growth.mjs';
 import { loads as peerLoads } from './loads.mjs';
 import { describeMachine } from './machine.mjs';
 import { measure } from './measure.mjs';
-import { instances, pauses } from './recovery.mjs';
+import { instances, pauses, restarts } from './recovery.mjs';
 import { conclusion, section } from './report.mjs';
 import { readResults, resultsOfEachNode, saveResults } from './results.mjs';
 
-const loads = [...peerLoads, pauses, ...growthLoads, instances];
+const loads = [...peerLoads, pauses, ...growthLoads, instances, restarts];
 const contenders = [...new Set(peerLoads.flatMap((load) => load.entries))];
 
 const usage = `Usage: npm run bench -- [options]

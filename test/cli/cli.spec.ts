@@ -45,6 +45,45 @@ describe('nestjs-locked', () => {
     expect(data).toEqual([job]);
   });
 
+  it('shows what a limited key has used, and its block', async () => {
+    const { locks } = await startContext({ lock: redis.options });
+    for (let call = 0; call < 3; call++)
+      await locks.rateLimit('login:[a]', { limit: 2, per: '15m', blockFor: '2h' });
+    await locks.rateLimit('login:[a]:other', { limit: 2, per: '1m' });
+    expect(cells((await cli('show', 'login:[a]')).out)).toEqual([
+      ['Key', 'login:[a]'],
+      [''],
+      ['Limit', 'per 15m'],
+      ['', 'used', '2'],
+      ['', 'some free in', '15m'],
+      ['', 'blocked for', '2h'],
+    ]);
+  });
+
+  it('shows what a paced key has used, who waits, and its pause', async () => {
+    const { locks, reaches } = await startContext({ lock: redis.options });
+    const [finish, paused, cancel] = [gate(), gate(), new AbortController()];
+    const options = { limits: { tokens: { limit: 900, per: '1h' } }, cost: { tokens: 400 }, concurrency: 2 };
+    const work = ({ pause }) =>
+      pause('3h')
+        .then(paused.open)
+        .then(() => finish);
+    const calls = [locks.pace('llm', work, { ...options, weight: 2 })];
+    await paused;
+    for (const label of ['second', 'third'])
+      calls.push(failureOf(locks.pace('llm', work, { ...options, label, signal: cancel.signal })));
+    await reaches('pace:llm', 1, 1);
+    const [{ out }, data] = await Promise.all([cli('show', 'llm'), json('show', 'llm')]);
+    expect(out).toMatch(
+      /Places in use +2\nWaiters +2\nPaused for +3h\n\nLimit +tokens, per 1h\n +used +400\n/,
+    );
+    expect(out).toMatch(/Waiter 1 +second.*Waiter 2 +third/s);
+    expect(data).toMatchObject({ windows: [{ name: 'tokens', used: 400 }], paced: { waiting: 2 } });
+    cancel.abort();
+    finish.open();
+    await Promise.all(calls);
+  });
+
   it('lists and shows holders, their age, time left and waiters, and never sends KEYS', async () => {
     const { locks, reaches } = await startContext({ lock: { ...redis.options, ttl: '1h' } });
     await using order = await locks.acquire('order:7');

@@ -1,3 +1,4 @@
+import { subscribe, unsubscribe } from 'node:diagnostics_channel';
 import { BullModule, getQueueToken, Processor, WorkerHost } from '@nestjs/bullmq';
 import { applyDecorators } from '@nestjs/common';
 import { Job, Queue } from 'bullmq';
@@ -15,6 +16,7 @@ interface Setting {
   instances?: number;
   /** Whether `@Processor` is only on a subclass of the class that has `process`. */
   inherited?: boolean;
+  limiter?: { max: number; duration: number };
 }
 
 async function start(work: (job: Job) => unknown, setting: Setting = {}) {
@@ -40,7 +42,12 @@ async function start(work: (job: Job) => unknown, setting: Setting = {}) {
     }
   }
   // A job that Redis hands out just as it dies stays active until BullMQ's own lock on it ends.
-  const processor = Processor('invoices', { concurrency: 3, stalledInterval: 1000, lockDuration: 8000 });
+  const processor = Processor('invoices', {
+    concurrency: 3,
+    stalledInterval: 1000,
+    lockDuration: 8000,
+    limiter: setting.limiter,
+  });
   class Invoices extends Billing {}
   processor(setting.inherited ? Invoices : Billing);
   const apps = [];
@@ -73,6 +80,13 @@ async function start(work: (job: Job) => unknown, setting: Setting = {}) {
         30_000,
       ),
   };
+}
+
+function countRefusals() {
+  const listener = jest.fn();
+  subscribe('nestjs-locked:busy', listener);
+  afterTest(() => unsubscribe('nestjs-locked:busy', listener));
+  return () => listener.mock.calls.length;
 }
 
 describe('@Locked on a BullMQ processor', () => {
@@ -150,6 +164,48 @@ describe('@Locked on a BullMQ processor', () => {
     }
     expect(await failureOf(processor.process({ data }))).toMatchObject({ code: 'LOCK_BUSY' });
   });
+
+  it("keeps a scheduler's backlog bounded while its job is slower than its period, and loses none", async () => {
+    const slow = gate();
+    const { queue, seen } = await start(() => slow);
+    const refusals = countRefusals();
+    await queue.upsertJobScheduler('often', { every: 20 }, { data: { customer: 'ann' } });
+    await eventually(() => expect(refusals()).toBeGreaterThan(20));
+    expect(await queue.getJobCountByTypes('active', 'waiting', 'delayed')).toBeLessThanOrEqual(4);
+    const taken = (await queue.getActive()).map(({ id }) => id);
+    await queue.removeJobScheduler('often');
+    slow.open();
+    await eventually(() => expect(seen.runs).toEqual(expect.arrayContaining(taken)));
+    expect(seen.overlaps).toBe(0);
+  });
+
+  it('loses no newer job that comes with `keepLastIfActive` while the first waits for its lock', async () => {
+    const versions = [];
+    const { apps, queue, ends } = await start(({ data }) => versions.push(data.version));
+    const deduplication = { id: 'ann', keepLastIfActive: true };
+    const refusals = countRefusals();
+    const lock = await apps[0].locks.acquire('customer:ann');
+    await queue.add('bill', { customer: 'ann', version: 1 }, { deduplication });
+    await eventually(() => expect(refusals()).toBeGreaterThan(1));
+    await queue.add('bill', { customer: 'ann', version: 2 }, { deduplication });
+    await lock.release();
+    await ends(2);
+    expect(versions).toEqual([1, 2]);
+  });
+
+  it("leaves most of a worker's `limiter` to the jobs whose keys are free", async () => {
+    const { apps, add, ends } = await start(() => {}, { limiter: { max: 10, duration: 1000 } });
+    const refusals = countRefusals();
+    await apps[0].locks.acquire('customer:ann', { renew: false, ttl: '1m' });
+    await add(...Array(10).fill('ann'));
+    await eventually(() => expect(refusals()).toBeGreaterThanOrEqual(20));
+    const before = refusals();
+    for (let done = 1; done <= 20; done++) {
+      await add(`customer ${done}`);
+      await ends(done);
+    }
+    expect(refusals() - before).toBeLessThan(15);
+  }, 60_000);
 
   it("lets a processor's other methods wait for their locks", async () => {
     const { apps, processor } = await start(() => {});

@@ -60,6 +60,16 @@ export function instrumentLocks({
   const refusals = meter.createCounter('lock.rate_limited', {
     description: 'Calls that a rate limit refused',
   });
+  const used = meter.createCounter('lock.rate.used', {
+    description: 'How much of their limits calls have used',
+  });
+  const blocks = meter.createCounter('lock.rate.blocks', {
+    description: 'Blocks and pauses that have begun',
+  });
+  const turns = meter.createHistogram('lock.pace.wait.duration', {
+    ...SECONDS,
+    description: 'Time that a paced call waited for its turn',
+  });
   const quiet = meter.createCounter('lock.quiet.time', {
     unit: 's',
     description: 'Time for which a primary granted nothing, after it started or lost data',
@@ -99,6 +109,11 @@ export function instrumentLocks({
     skipped: ({ label, reason }) => skips.add(1, { 'lock.label': label, 'lock.reason': reason }),
     succeeded: ({ label }) => successes.set(label, Date.now() / 1000),
     limited: ({ label }) => refusals.add(1, { 'lock.label': label }),
+    counted: ({ label, limit, cost = 0 }) =>
+      used.add(cost, { 'lock.label': label, ...(limit && { 'lock.limit': limit }) }),
+    blocked: ({ label }) => blocks.add(1, { 'lock.label': label }),
+    paced: ({ label, waited = 0, error }) =>
+      turns.record(waited / 1000, { 'lock.label': label, 'lock.outcome': error ? 'gave up' : 'granted' }),
   };
   const listeners = Object.entries({
     ...onCalls,

@@ -87,6 +87,66 @@ it(
   60_000 * Number(process.env.PROPERTY_SCALE ?? 1),
 );
 
+const stacked = fc.array(
+  fc.record({
+    pause: fc.constantFrom(1, 10, 90, 400, PER),
+    calls: fc.constantFrom(1, 3, 12),
+    tokens: fc.constantFrom(1, 10, 40, 200),
+    refunds: fc.array(fc.constantFrom(0, 0.1, 0.5), { maxLength: 3 }),
+  }),
+  { maxLength: 25, size: 'max' },
+);
+
+it(
+  'stacked limits count all together or not at all, and with refunds no window exceeds its limit',
+  () =>
+    fc.assert(
+      fc.asyncProperty(stacked, fc.boolean(), async (steps, reversed) => {
+        await rig.reset();
+        const stores = [rig.sessions[0], new MemoryStore().connect(new Host('ann'))];
+        const allowed: { at: number; requests: any[]; settled?: boolean }[] = [];
+        const used = ({ key, per }, stretch = 1) =>
+          allowed
+            .filter(({ at }) => at > time - per * stretch)
+            .reduce((total, { requests }) => total + requests.find((each) => each.key === key).cost, 0);
+        time = START;
+        for (const [step, { pause, calls, tokens, refunds }] of steps.entries()) {
+          await rig.setClock((time += pause));
+          const windows = [
+            { key: 'requests', limit: 8, per: PER, cost: 1 },
+            { key: 'tokens', limit: 500, per: 2 * PER, cost: tokens },
+          ];
+          if (reversed) windows.reverse();
+          const all = range(calls).map((call) => windows.map((each) => ({ ...each, id: `${step}.${call}` })));
+          const send = (store) => Promise.all(all.flat().map((request) => ask(store, 'rate', request)));
+          const [verdicts, expected] = await Promise.all(stores.map(send));
+          assert.deepEqual(verdicts, expected, 'memory and Redis agree');
+          for (const [call, requests] of all.entries()) {
+            const passed = verdicts.slice(2 * call, 2 * call + 2).every(({ value }) => value.allowed);
+            const fits = requests.every((each) => used(each, 1.01) + each.cost <= each.limit);
+            assert(passed || !fits, "refused calls and refunded costs are in nobody's way");
+            if (passed) allowed.push({ at: time, requests });
+          }
+          for (const window of windows) assert(used(window) <= window.limit, 'the limit holds');
+
+          for (const share of refunds) {
+            const call = allowed.findLast(({ at, settled }) => !settled && at > time - PER);
+            if (!call) break;
+            const request = call.requests.find(({ key }) => key === 'tokens');
+            const cost = Math.floor(request.cost * share);
+            // Redis gets it twice, as after a lost answer.
+            await Promise.all(
+              [stores[0], ...stores].map(({ recipes }) => recipes.rates.settle(request, cost)),
+            );
+            [request.cost, call.settled] = [cost, true];
+          }
+        }
+      }),
+      runs(40),
+    ),
+  60_000 * Number(process.env.PROPERTY_SCALE ?? 1),
+);
+
 it('20,000 calls on one key, in every part of its window, all count in under 256 KB', async () => {
   await rig.reset();
   const request = { key: 'api', limit: 1e6, per: 60_000 };
@@ -138,6 +198,35 @@ describe('a window', () => {
     await ask(rig.sessions[0], 'uncount', request('second', 40));
     expect(await rig.server.client.zcard(name)).toBe(1);
     expect(await rig.server.client.ttl(name)).toBeGreaterThan(0);
+  });
+
+  it('counts a debt in the following window too, once, and is not swept before that has ended', async () => {
+    const memory = new MemoryStore().connect(new Host('ann'));
+    const stores = [rig.sessions[0], memory];
+    const usedAt = async (at: number) => {
+      await rig.setClock((time = START + at));
+      await rig.sweep();
+      return Promise.all(
+        stores.map(async ({ recipes }) => (await recipes.rates.inspect('api', PER)).value.used),
+      );
+    };
+    await usedAt(0);
+    for (const store of stores) await ask(store, 'rate', request('low', 900));
+    for (const { recipes } of [stores[0], ...stores]) await recipes.rates.settle(request('low', 900), 1300);
+    expect([await usedAt(999), await usedAt(1000), await usedAt(1999), await usedAt(2001)]).toEqual(
+      [1300, 300, 300, 0].map((used) => [used, used]),
+    );
+    expect(await rig.names()).toEqual([]);
+  });
+
+  it('is not swept while it is blocked', async () => {
+    await rig.sessions[0].recipes.rates.block('api', PER, 5000);
+    await rig.setClock(START + 4999);
+    await rig.sweep();
+    expect(await count('early')).toMatchObject({ allowed: false, retryAfter: 1 });
+    await rig.setClock(START + 5001);
+    await rig.sweep();
+    expect(await rig.names()).toEqual([]);
   });
 
   it('takes no count and no reset whose caller has gone', async () => {

@@ -4,6 +4,7 @@ import type { LockState } from '../core/store.js';
 import type { ListedLock, LockService } from '../nest/lock.service.js';
 import { Names } from '../stores/redis/names.js';
 import { findResult } from './results.js';
+import { limitDetails, limitsOf } from './limits.js';
 import { details, jobTable, table } from './table.js';
 
 export interface Output {
@@ -26,6 +27,9 @@ export const COMMANDS: Record<string, Command> = {
   async show(locks, key, prefix) {
     const data = { key, ...(await locks.inspect(key)) };
     if (inUse(data)) return { data, text: details(data) };
+    // A quorum has no limits, and a Redis user may not be allowed to SCAN. Neither must fail the command.
+    const limits = await limitsOf(locks, key).catch(() => undefined);
+    if (limits) return { data: { ...data, ...limits }, text: limitDetails(key, limits) };
     const meant = await meantKey(locks, key, prefix);
     const { result, text = '' } = (await findResult(locks, key)) ?? {};
     return { data: { ...data, meant, result }, text: `"${printable(key)}" is free.${hint(meant)}${text}` };

@@ -12,7 +12,7 @@ import { watch } from './watch.js';
 const HELP = `Usage: nestjs-locked <command> [options]
 
   ls [START]        list the locks in use, or those whose key begins with START
-  show KEY          show who holds a lock, and who waits for it
+  show KEY          show who holds a lock and who waits, or what a limited or paced key has used
   release KEY       tell its holders to stop; it passes on when they leave or their lease ends
   jobs [START]      list the last run of each job, or of those whose key begins with START
   results [START]   list the remembered results, or those whose key begins with START

@@ -28,26 +28,29 @@ export function table(locks: ListedLock[]): string {
 
 /** All that is known of one lock: its holders, and then its first waiters. */
 export function details({ key, holders, waiting, waiters }: ListedLock): string {
-  const claim = (role: string, { label, owner, id, meta }: LockWaiter): string[][] => [
-    [role, label ? `${label} on ${owner}` : owner],
-    ...(id ? [['  id', id]] : []),
-    ...(Object.keys(meta).length > 0 ? [['  meta', JSON.stringify(meta)]] : []),
-  ];
   const held = holders.map((holder) => [
-    ...claim('Holder', holder),
+    ...claimRows('Holder', holder),
     ...(holder.since ? [['  held for', age(holder)]] : []),
     ['  time left', timeLeft(holder)],
     ...(holder.forced
       ? [['  forced', 'told to stop; it keeps the lock until it leaves or its lease ends']]
       : []),
   ]);
-  const queued = waiters.map((waiter, place) => claim(`Waiter ${place + 1}`, waiter));
+  const queued = waiters.map((waiter, place) => claimRows(`Waiter ${place + 1}`, waiter));
   const unlisted = waiting > waiters.length ? `, of which the first ${waiters.length} are shown` : '';
   const summary = [
     ['Key', key],
     ['Waiters', `${waiting}${unlisted}`],
   ];
   return aligned([summary, ...held, ...queued].flatMap((rows) => [[], ...rows]).slice(1));
+}
+
+export function claimRows(role: string, { label, owner, id, meta }: LockWaiter): string[][] {
+  return [
+    [role, label ? `${label} on ${owner}` : owner],
+    ...(id ? [['  id', id]] : []),
+    ...(Object.keys(meta).length > 0 ? [['  meta', JSON.stringify(meta)]] : []),
+  ];
 }
 
 function age({ since }: LockHolder): string {

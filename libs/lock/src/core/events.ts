@@ -13,16 +13,21 @@ export interface LockEvent {
   /** From `granted` on. */
   id?: string;
   token?: number;
-  /** Milliseconds waited: on `granted`, `busy` and `unavailable`. */
+  /** Milliseconds waited: on `granted`, `busy`, `unavailable` and `paced`. */
   waited?: number;
   /** Milliseconds held: on `released` and `lost`. */
   held?: number;
-  /** On `busy`, `unavailable` and `lost`, and on `released` after a loss. */
+  /** On `busy`, `unavailable` and `lost`, on `released` after a loss, and on `paced` if it got no turn. */
   error?: Error;
   /** On `skipped`. */
   reason?: SkipReason;
   /** On `idempotent`: whether the work ran, or the call was a duplicate. */
   outcome?: 'run' | 'replay' | 'mismatch';
+  /** On `counted`: how much the call used, and for a paced call the name of the limit. */
+  cost?: number;
+  limit?: string;
+  /** On `blocked`: how long the block or pause lasts, in milliseconds. */
+  span?: number;
 }
 
 /** The message on `nestjs-locked:quiet`: one primary's quiet period is over, after this many milliseconds. */
@@ -43,6 +48,9 @@ export const channels = {
   lost: channel('nestjs-locked:lost'),
   skipped: channel('nestjs-locked:skipped'),
   limited: channel('nestjs-locked:limited'),
+  counted: channel('nestjs-locked:counted'),
+  blocked: channel('nestjs-locked:blocked'),
+  paced: channel('nestjs-locked:paced'),
   succeeded: channel('nestjs-locked:succeeded'),
   quiet: channel('nestjs-locked:quiet'),
   /** Not for applications. Each call offers its instance's `Census` here, since counting events would drift. */

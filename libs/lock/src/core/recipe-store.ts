@@ -7,18 +7,37 @@ export interface RateLimitResult {
   allowed: boolean;
   /** What is left of the limit in the current window. */
   remaining: number;
-  /** Milliseconds until this call would be allowed; 0 when it was. */
+  /** Milliseconds until this call would be allowed; 0 when it was. For a cost of 0, until there is room for 1. */
   retryAfter: number;
   /** Milliseconds until the oldest counted call leaves the window. */
   resetAfter: number;
 }
 
+export interface RateVerdict extends RateLimitResult {
+  /** This refusal has started a block. */
+  blocks?: true;
+}
+
 export interface RateRequest {
   readonly key: string;
+  /** The same for all the limits of one call. */
   readonly id: string;
   readonly limit: number;
   readonly per: number;
   readonly cost: number;
+  /** How long to block the key if this finds it over its limit. */
+  readonly blockFor?: number;
+}
+
+/** One window of a key, for operators. Times are in milliseconds. */
+export interface RateState {
+  key: string;
+  per: number;
+  used: number;
+  /** Until the oldest counted call leaves the window. */
+  resetAfter: number;
+  /** What is left of a block or a pause. */
+  blockedFor: number;
 }
 
 /**
@@ -28,12 +47,30 @@ export interface RateRequest {
 export const RATE_WINDOW = { entriesMax: 1024, entriesPerCall: 16, slots: 100 } as const;
 
 export interface RateStore {
-  count(request: RateRequest, expiresAt: number): Reply<Answer<RateLimitResult>>;
+  /**
+   * Requests with one id that are made one after the other count all together or not at all, if they reach the store
+   * together. They may not, as on a Cluster, so the caller still takes back the others when one is refused.
+   */
+  count(request: RateRequest, expiresAt: number): Reply<Answer<RateVerdict>>;
   uncount(request: RateRequest): Reply<Answer<void>>;
+  /** Says that the call has failed. Gives whether it was the failure that reached the limit, and started a block. */
+  fail(request: RateRequest): Reply<Answer<boolean>>;
+  /** Changes the call's cost, and adds `SETTLED` to its id. What no longer fits also counts in the following window. */
+  settle(request: RateRequest, cost: number): Reply<Answer<void>>;
+  /** Refuses every call for `span`, unless a block that lasts longer does so already. */
+  block(key: string, per: number, span: number): Reply<Answer<void>>;
   /** Says that the call will not be taken back, so that the store need not tell it from the others. */
   fold(request: RateRequest): void;
   reset(key: string, per: number, expiresAt: number): Reply<Answer<void>>;
+  inspect(key: string, per: number): Reply<Answer<RateState>>;
+  /** Windows that may be in use, among them all whose key has `text` in it. */
+  windows(text: string): AsyncIterable<Window> | Iterable<Window>;
 }
+
+type Window = Pick<RateState, 'key' | 'per'>;
+
+/** A call gets a new id when it is settled, so that a settlement which is sent twice applies once. */
+export const SETTLED = '=';
 
 /** The right to run a job: for a `tick` of a schedule, or with a `tick` of 0 once in `per`, up to `slack` early. */
 export interface Turn {

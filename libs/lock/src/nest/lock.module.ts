@@ -5,7 +5,7 @@ import { LockHealthIndicator } from './lock.health.js';
 import { LockInterceptor } from './request/lock.interceptor.js';
 import { LockService } from './lock.service.js';
 import type { LockModuleOptions } from './module-options.js';
-import { RequestLimitGuard } from './request/request-limit.guard.js';
+import { RequestLimitGuard } from './limits/request-limit.guard.js';
 
 const { ConfigurableModuleClass, MODULE_OPTIONS_TOKEN } = new ConfigurableModuleBuilder<LockModuleOptions>({
   moduleName: 'Lock',

@@ -13,10 +13,15 @@ import { inspectJob, listJobs } from '../recipes/jobs/job-runs.js';
 import { fingerprintOf } from '../recipes/idempotent/fingerprint.js';
 import { forgetResult, type ListedResult, listResults } from '../recipes/idempotent/results.js';
 import { Campaign, type Leadership } from '../recipes/leader.js';
+import { pace } from '../recipes/limits/pace.js';
+import { PACE_WAIT, type PaceOptions, resolvePace } from '../recipes/limits/pace-terms.js';
+import { type PacedWork, type Turn, turnOf } from '../recipes/limits/turn.js';
 import { rateLimit, type RateLimitOptions, resetRateLimit } from '../recipes/limits/rate-limit.js';
 import { periodicTurn, runOnce, type RunOnceOptions, type RunOnceResult } from '../recipes/jobs/run-once.js';
 import { bind, bindRequest } from './binding.js';
 import { addEntries } from './decorators/entry.js';
+import type { Limit } from './decorators/policy.js';
+import { compileModuleLimits } from './limits/module-limits.js';
 import { createManager, type LockModuleOptions } from './module-options.js';
 import { valueOf } from './replay/replayed-value.js';
 import { drained } from './decorators/return-value.js';
@@ -39,12 +44,15 @@ const LIST_PAGE = 64;
 export class LockService {
   /** @internal */
   readonly manager: LockManager;
+  /** @internal */
+  readonly rateLimits: readonly Limit[];
   private readonly shutdownTimeout: number;
   private readonly campaigns = new Set<Campaign>();
 
   /** `LockModule` calls this. Outside Nest, call it yourself, and `close` at the end. */
   constructor(options: LockModuleOptions, /** @internal */ observer = false) {
     this.manager = createManager(options, observer);
+    this.rateLimits = compileModuleLimits(this.manager, options.rateLimits ?? []);
     this.shutdownTimeout = duration('shutdownTimeout', options.shutdownTimeout ?? 10_000);
   }
 
@@ -104,7 +112,12 @@ export class LockService {
 
   /** The innermost lock that this call chain holds through `withLock` or a decorator. */
   current(): Lock | undefined {
-    return this.manager.heldLocks()[0];
+    return this.manager.heldLocks().find((lock) => !turnOf(lock));
+  }
+
+  /** The innermost turn that this call chain has through `pace` or `@Paced`. */
+  currentTurn(): Turn | undefined {
+    return this.manager.heldLocks().map(turnOf).find(Boolean);
   }
 
   /** Who holds the lock, and who waits. */
@@ -134,9 +147,19 @@ export class LockService {
     return rateLimit(this.manager, oneKey(key), options);
   }
 
-  /** Forgets the calls that were counted on `key` for this `per`. */
+  /** Forgets the calls that were counted on `key` for this `per`, and lifts its block. */
   async resetRateLimit(key: string, options: Pick<RateLimitOptions, 'per' | 'label'>): Promise<void> {
     return resetRateLimit(this.manager, oneKey(key), options);
+  }
+
+  /**
+   * For calls that you make to someone else. Waits, first come first served across all instances, until every limit
+   * has room, and then runs `work`. Throws `LockBusyError` if that takes longer than `wait`.
+   */
+  async pace<T>(key: string, work: PacedWork<T>, options: PaceOptions): Promise<T> {
+    requireWork(work);
+    const terms = resolvePace(this.manager, options, { label: 'pace', wait: PACE_WAIT });
+    return pace(this.manager, { key: oneKey(key), terms }, ({ given }) => work(given));
   }
 
   /** Runs `work` unless some instance has run it within the last `per`. */

@@ -13,6 +13,7 @@ import type { Credentials } from '../stores/redis/connection/connection.js';
 import { EVICTION_POLICIES, type EvictionPolicy } from '../stores/redis/connection/eviction.js';
 import { RedisStore } from '../stores/redis/redis-store.js';
 import { type RedisTarget, resolveTarget } from '../stores/redis/connection/target.js';
+import type { ModuleRateLimit } from './limits/module-limits.js';
 import { openTelemetry } from './optional.cjs';
 import { BUILT_INS } from './replay/built-in-classes.js';
 import { watchTypeorm } from './transactions/typeorm.js';
@@ -33,6 +34,8 @@ export interface LockModuleOptions extends LockDefaults {
   encryptionKeys?: readonly (string | Uint8Array | undefined)[];
   /** Classes whose instances come back as instances in a remembered result. */
   types?: readonly ResultType[];
+  /** Rate limits for every HTTP route. */
+  rateLimits?: readonly ModuleRateLimit[];
   /** Put before every key in Redis. Default `'lock:'`. */
   prefix?: string;
   /** Accept a Redis whose eviction policy may evict a held lock. Default `false`. */
@@ -51,6 +54,7 @@ const NAMES = [
   'meta',
   'encryptionKeys',
   'types',
+  'rateLimits',
   'prefix',
   'allowEviction',
   'evictionPolicy',

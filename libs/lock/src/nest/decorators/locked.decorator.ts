@@ -3,9 +3,10 @@ import { LockBusyError, LockLostError } from '../../core/errors.js';
 import type { HeldLock } from '../../core/held-lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { isWriter, labelOf, type LockOptions, OPTION_NAMES, resolveSettings } from '../../core/options.js';
-import { choice } from '../../core/values.js';
+import { choice, count } from '../../core/values.js';
 import { defaultWait } from '../jobs/listeners.js';
 import { compileKeys, type KeySource } from '../keys/key-template.js';
+import { type LimitSource, varyingLimit } from '../keys/limit-source.js';
 import { answersItself, isEventStream } from '../nest-metadata.js';
 import { holdWhileStreaming } from '../request/streamed-response.js';
 import { BUSY, UNAVAILABLE } from '../swagger.js';
@@ -14,7 +15,9 @@ import type { Call, HostedMethod, Step } from './policy.js';
 import { drained } from './return-value.js';
 
 /** The options of `@Locked`. */
-export interface LockedOptions<Args extends unknown[] = never[]> extends LockOptions {
+export interface LockedOptions<Args extends unknown[] = never[]> extends Omit<LockOptions, 'limit'> {
+  /** Admits this many holders at once: a number, a placeholder, or a function of the method's arguments. Default 1. */
+  limit?: LimitSource<Args>;
   /** When the lock is busy: throw (the default), return `undefined`, or return what the function gives. */
   onBusy?: 'throw' | 'skip' | ((error: LockBusyError, ...args: Args) => unknown);
 }
@@ -58,7 +61,10 @@ function locking(
   options: LockedOptions<unknown[]> | undefined,
 ): Step {
   const defaults = { ...manager.defaults, wait: defaultWait(method, manager.defaults.wait) };
-  const settings = resolveSettings(defaults, options, [...OPTION_NAMES, 'onBusy']);
+  const permits = varyingLimit(options?.limit, method, (value, name) => count(name, value));
+  // Any number of permits will do for the checks at start-up.
+  const fixed = (permits ? { ...options, limit: 2 } : options) as LockOptions | undefined;
+  const settings = resolveSettings(defaults, fixed, [...OPTION_NAMES, 'onBusy']);
   manager.check(settings);
   const label = labelOf(options, method.label);
   const keysOf = compileKeys(key, method);
@@ -72,7 +78,7 @@ function locking(
       const { args, http, cancellation, policy } = call;
       const request = {
         keys: keysOf(call),
-        settings,
+        settings: permits ? { ...settings, limit: await permits.read(call) } : settings,
         label,
         cancellation,
         writes,

@@ -5,14 +5,23 @@ import type { LockManager } from '../../core/lock-manager.js';
 import type { OuterCode, Transaction } from '../../core/transaction.js';
 import { findManager, noManager } from '../binding.js';
 import { dropEvent, isListener } from '../jobs/listeners.js';
-import { isQueueWorker, putJobBack } from '../jobs/queue-worker.js';
+import { isQueueWorker, putJobOff } from '../jobs/queue-worker.js';
+import type { Tally } from '../limits/tally.js';
 import { isEventStream, transportOf } from '../nest-metadata.js';
 import { isSubstituted } from '../replay/substitute-response.js';
 import type { HttpCall } from '../request/http-call.js';
 import type { FrameworkRequest } from '../request/incoming.js';
 import { type Arrival, REQUEST_HIDDEN, withTicket } from '../request/ticket.js';
 import { joinOuterCode, runOuterCode, type WatchedCall } from '../transactions/outer-code.js';
-import { type Call, type DecoratedMethod, type Method, methodOf, policiesOf, type Policy } from './policy.js';
+import {
+  type Call,
+  type DecoratedMethod,
+  type Limit,
+  type Method,
+  methodOf,
+  policiesOf,
+  type Policy,
+} from './policy.js';
 import { deliver, returnsOf } from './return-value.js';
 
 /** What a call needs to know of its wrapper. */
@@ -71,6 +80,8 @@ class MethodCall implements Call, WatchedCall {
   readonly http: HttpCall | undefined;
   readonly alias: string | undefined;
   readonly counted: boolean;
+  readonly tallies: Tally[];
+  readonly uncounted: Limit[] = [];
   readonly cancellation: Cancellation | undefined;
   readonly policy: Policy;
   returned: Call['returned'];
@@ -99,8 +110,10 @@ class MethodCall implements Call, WatchedCall {
     this.counted = counted.length > 0;
     this.cancellation = http ?? subscription;
     this.policy = layer.policies[0] ?? layer.below[0];
-    if (layer.entry && this.counted) this.onRefusal(() => counted.splice(0).forEach((undo) => undo()));
+    if (layer.entry && this.counted)
+      this.onRefusal(() => counted.splice(0).forEach((each) => each.takeBack()));
     this.around = joinOuterCode(manager, this.policy, this);
+    this.tallies = [...(this.above?.tallies ?? counted)];
   }
 
   get unstoppable(): boolean {
@@ -131,7 +144,7 @@ class MethodCall implements Call, WatchedCall {
       if (!policy) return this.layer.below.length > 0 ? this.callDecorator() : this.startMethod();
       const step = policy.stepFor(this.manager, this.instance.constructor);
       if (step.needsRequest && !this.request) this.refuseIfHidden(policy);
-      return step.run(this, () => runFrom(index + 1));
+      return step.run(this, () => runFrom(index + 1), policies.at(index + 1));
     };
     try {
       return await runFrom(0);
@@ -188,8 +201,8 @@ class MethodCall implements Call, WatchedCall {
     }
     const method = { ...this.layer.method, host: this.instance.constructor };
     if (isListener(method)) return dropEvent(manager, method, args[0], error, refusal);
-    if (isQueueWorker(method) && isRefusal(refusal) && !this.failsJob)
-      await putJobBack(manager, method, args[0], refusal);
-    throw error;
+    if (!isQueueWorker(method) || !isRefusal(refusal) || this.failsJob) throw error;
+    if (!(await putJobOff(manager, method, args[0], refusal))) throw error;
+    return callMethod(this.layer, this.instance, this.arrival);
   }
 }

@@ -1,8 +1,9 @@
 // A policy is what one of our decorators adds to a method. The method's wrapper runs its policies in the written order.
 import type { IncomingMessage } from 'node:http';
-import type { ExecutionContext } from '@nestjs/common';
 import type { Cancellation } from '../../core/cancellation.js';
 import type { LockManager } from '../../core/lock-manager.js';
+import type { Charge, Tally } from '../limits/tally.js';
+import type { RouteArgument } from '../nest-metadata.js';
 import type { HttpCall } from '../request/http-call.js';
 import type { FrameworkRequest } from '../request/incoming.js';
 
@@ -36,6 +37,9 @@ export interface Call {
   readonly alias: string | undefined;
   /** Whether the limits that count requests have counted it already. */
   readonly counted: boolean;
+  /** What it has counted so far, and the limits that it has passed and that the next one will count. */
+  readonly tallies: Tally[];
+  readonly uncounted: Limit[];
   /** The client or subscriber, whose leaving ends a wait. */
   readonly cancellation: Cancellation | undefined;
   /** Stands for the method's decorators in a `LockRequest`, so that the outer code around them keeps the lock. */
@@ -48,14 +52,23 @@ export interface Call {
   onRefusal(undo: () => void): void;
 }
 
+/** A rate limit of a decorator or of the module. */
+export interface Limit {
+  readonly counting: 'requests' | 'failures' | 'calls';
+  /** The parameters that its key and its functions read. */
+  readonly routed: RouteArgument[];
+  /** Gives nothing for a call that is exempt. */
+  charge(call: Pick<Call, 'args' | 'request'>): Promise<Charge | undefined>;
+}
+
 /** A policy, made ready for one application and class. */
 export interface Step {
-  /** `next` runs the policies below this one, and then the method. */
-  run(call: Call, next: () => unknown): Promise<unknown>;
+  /** `next` runs the policies below this one, and then the method. `following` is the first, if it is adjacent. */
+  run(call: Call, next: () => unknown, following?: PolicySpec): Promise<unknown>;
   /** It must not run for a call whose request someone else's code has hidden. */
   readonly needsRequest?: boolean;
-  /** Counts a request before any guard has seen it, and throws to refuse it. Gives what takes the count back. */
-  readonly countRequest?: (context: ExecutionContext) => Promise<() => void>;
+  /** A limit that counts a request before any guard has seen it. */
+  readonly requestLimit?: Limit;
 }
 
 /** What a decorator gives to `decorate`. */

@@ -1,6 +1,6 @@
 import { keyFits, keyList, oneKey, refuse } from '../../core/values.js';
 import { recordKey } from '../../recipes/idempotent/record-key.js';
-import { routeArguments, transportOf } from '../nest-metadata.js';
+import { type RouteArgument, routeArguments, transportOf } from '../nest-metadata.js';
 import {
   BadKeyException,
   type KeyInput,
@@ -43,7 +43,7 @@ export function compileKey(source: unknown, method: DecoratedMethod): KeyTemplat
   const checked = lengthCheck(method);
   if (typeof source === 'function') {
     const fill = ({ args }: KeyInput): string => oneKey(checked(source(...args)));
-    const kinds = routed.filter(({ index }) => index < source.length).map((argument) => kindOf(argument));
+    const kinds = kindsOfParameters(source.length, routed);
     return { kinds: new Set(kinds), placeholders: [], fill, fillDistinct: fill };
   }
   const pieces = oneKey(source)
@@ -65,6 +65,11 @@ export function compileKey(source: unknown, method: DecoratedMethod): KeyTemplat
     fill: (input) => join(parts(input)),
     fillDistinct: (input) => recordKey(parts(input), join),
   };
+}
+
+/** What a function of the method's arguments can read, if it declares this many. */
+export function kindsOfParameters(declared: number, routed: RouteArgument[]): PlaceholderKind[] {
+  return routed.filter(({ index }) => index < declared).map((argument) => kindOf(argument));
 }
 
 /** On a handler, a key that is too long is the client's doing. */

@@ -1,13 +1,15 @@
 import { BadRequestException, UnauthorizedException } from '@nestjs/common';
 import { clientAddress } from './client-address.js';
+import { filterOf } from './filters.js';
 import type { FrameworkRequest } from '../request/incoming.js';
 import { type RouteArgument, transportOf } from '../nest-metadata.js';
 import type { DecoratedMethod } from '../decorators/policy.js';
 import { REQUEST_HIDDEN } from '../request/ticket.js';
 
 /**
- * What a value is read from. `'user'` is whatever says whose call it is. A position has the kind of its argument. `'request'` is the whole request or a part
- * not named here. `'other'` is any other argument, such as a custom one, which may read anything.
+ * What a value is read from. `'user'` is whatever says whose call it is. A position has the kind of its argument.
+ * `'request'` is the whole request or a part not named here. `'other'` is any other argument, such as a custom one,
+ * which may read anything.
  */
 export type PlaceholderKind = 'user' | 'header' | 'ip' | 'body' | 'query' | 'param' | 'request' | 'other';
 
@@ -21,6 +23,7 @@ export interface Placeholder {
   readonly kind: PlaceholderKind;
   /** What the client knows the value as, if the client sent it. */
   readonly field?: string;
+  read(input: KeyInput): unknown;
   fill(input: KeyInput): string;
   /** The value is absent or blank. */
   isMissing(input: KeyInput): boolean;
@@ -30,6 +33,8 @@ interface Reader {
   readonly kind: PlaceholderKind;
   /** What the client knows the value as, if the client sent it. */
   readonly field?: string;
+  /** The name of the header that it reads, by whatever way. */
+  readonly header?: string;
   read(input: KeyInput): unknown;
 }
 
@@ -58,10 +63,12 @@ export function placeholder(text: string, method: DecoratedMethod, routed: Route
         '{user.x}, {request.x}, {header.x} and {ip} read the request',
     );
   }
-  const { kind, field, read } = reader;
+  const { kind, field, header, read } = reader;
+  const filter = filterOf(text, header);
   return {
     kind,
     field,
+    read,
     isMissing(input) {
       const value = read(input) ?? '';
       return typeof value === 'string' && value.trim() === '';
@@ -69,7 +76,7 @@ export function placeholder(text: string, method: DecoratedMethod, routed: Route
     fill(input) {
       const value = read(input);
       const filled = usable(value) ? String(value) : undefined;
-      if (filled?.isWellFormed()) return filled;
+      if (filled?.isWellFormed()) return filter(filled);
       const fault = filled
         ? 'must be valid Unicode, with no lone surrogate'
         : 'must be a non-empty string or a number';
@@ -99,6 +106,7 @@ export function valueAt(start: unknown, path: string[]): unknown {
 function parse(text: string): { head: string; path: string[] } {
   const [first, ...path] = text
     .slice(1, -1)
+    .split('|')[0]
     .split('.')
     .map((step) => step.trim());
   return { head: first.toLowerCase(), path };
@@ -127,7 +135,12 @@ function requestReader(
   if (head === 'ip') return { kind: 'ip', field: 'ip', read: (input) => addressOf(requestOf(input), method) };
   if (head === 'header') {
     const name = path.join('.').toLowerCase();
-    return { kind: 'header', field: `header.${name}`, read: (input) => requestOf(input).headers?.[name] };
+    return {
+      kind: 'header',
+      field: `header.${name}`,
+      header: name,
+      read: (input) => requestOf(input).headers?.[name],
+    };
   }
   const steps = head === 'user' ? ['user', ...path] : path;
   if ((REQUEST_KINDS.get(steps[0]) ?? 'user') !== 'user') {
@@ -166,7 +179,9 @@ function argumentReader(
   const { index, path } = found;
   const argument = routed.find((each) => each.index === index);
   const field = /^\d+$/.test(head) ? fieldName(argument, path, method) : [head, ...steps].join('.');
-  return { kind: kindOf(argument, path), field, read: ({ args }) => valueAt(args[index], path) };
+  const kind = kindOf(argument, path);
+  const header = kind === 'header' ? (path.at(-1) ?? String(argument?.data)) : undefined;
+  return { kind, field, header, read: ({ args }) => valueAt(args[index], path) };
 }
 
 /** A position means nothing to the client. */

@@ -1,6 +1,7 @@
 // What the transport knows of a call.
 import type { IncomingHttpHeaders } from 'node:http';
 import type { ExecutionContext } from '@nestjs/common';
+import type { Tally } from '../limits/tally.js';
 import { HttpCall } from './http-call.js';
 import { requestMethod } from '../nest-metadata.js';
 import { withUpgradeRequest } from './upgrade-request.js';
@@ -27,8 +28,8 @@ export interface Incoming {
   readonly http?: HttpCall;
   /** The name or alias under which a GraphQL client has asked for the resolver's field. */
   readonly alias?: string;
-  /** Set once the limits that count requests have counted this one. Each function takes a count back. */
-  readonly counted?: (() => void)[];
+  /** What the request has counted on its way to the method, beginning with the limits that count before the guards. */
+  readonly counted?: Tally[];
 }
 
 /** The guard and the interceptor may come from different builds of this package. */

@@ -1,129 +1,59 @@
-import { now, orAfter } from '../../core/clock.js';
-import { LockUnavailableError } from '../../core/errors.js';
-import { channels } from '../../core/events.js';
+import { LockError, LockUnavailableError } from '../../core/errors.js';
 import type { LockManager } from '../../core/lock-manager.js';
-import { describe } from '../../core/log.js';
 import { type Labelled, labelOf } from '../../core/options.js';
-import {
-  RATE_WINDOW,
-  type RateLimitResult,
-  type RateRequest,
-  type RateStore,
-} from '../../core/recipe-store.js';
-import type { Answer, Reply } from '../../core/store.js';
-import { OUTAGE_TRY, requestExpiry } from '../../core/time-limits.js';
-import { choice, count, type Duration, finiteDuration, knownOptions, refuse } from '../../core/values.js';
-import { Change } from '../take-back.js';
+import type { RateLimitResult, RateState } from '../../core/recipe-store.js';
+import { choice, type Duration, finiteDuration, knownOptions, refuse } from '../../core/values.js';
+import { Count, type Rate } from './count.js';
 
 /** At most `limit` calls in any window of `per`. */
 export interface RateLimitOptions extends Labelled {
+  /** `Infinity` exempts the call, and 0 refuses it. */
   limit: number;
   per: Duration;
   /** How much of the limit the call uses. Default 1. */
   cost?: number;
+  /** Refuses the key for this long once it is over its limit. */
+  blockFor?: Duration;
   /** `'allow'` lets calls through while Redis cannot answer. Default `'throw'`. */
   onUnavailable?: 'throw' | 'allow';
 }
 
-export interface Rate {
-  readonly limit: number;
-  readonly per: number;
-  readonly cost: number;
-  readonly failsOpen: boolean;
-  readonly label: string;
-}
-
-export const RATE_OPTIONS = ['limit', 'per', 'cost', 'onUnavailable', 'label'];
+export const RATE_OPTIONS = ['limit', 'per', 'cost', 'blockFor', 'onUnavailable', 'label'];
+export const AMOUNT_MAX = 1e9;
 
 export function resolveRate(options: RateLimitOptions, label: string, names = RATE_OPTIONS): Rate {
   knownOptions(options, names);
-  const limit = count('limit', options.limit);
+  const limit = resolveLimit(options.limit);
   const cost = options.cost ?? 1;
+  const most = costMax(limit);
   return {
     limit,
     per: finiteDuration('per', options.per, 1),
-    cost: costWithin(limit, cost) ?? refuse('cost', cost, `a whole number from 0 to the limit, ${limit}`),
+    cost: wholeUpTo(most, cost) ?? refuse('cost', cost, `a whole number from 0 to the limit, ${most}`),
+    blockFor: options.blockFor == null ? 0 : finiteDuration('blockFor', options.blockFor, 1),
     failsOpen: choice('onUnavailable', options.onUnavailable ?? 'throw', ['throw', 'allow']) === 'allow',
     label: labelOf(options, label),
   };
 }
 
-/** Gives nothing for a cost that could never be allowed. */
-export function costWithin(limit: number, value: unknown): number | undefined {
-  const cost = typeof value === 'string' && value.trim() !== '' ? Number(value) : value;
-  return typeof cost === 'number' && Number.isInteger(cost) && cost >= 0 && cost <= limit ? cost : undefined;
+export function resolveLimit(value: unknown, name = 'limit'): number {
+  if (value === Infinity || (typeof value === 'string' && /^\s*infinity\s*$/i.test(value))) return Infinity;
+  return (
+    wholeUpTo(AMOUNT_MAX, value) ?? refuse(name, value, 'a whole number from 0 to 1,000,000,000, or Infinity')
+  );
 }
 
-/** One call's count. It is asked for, and then either taken back or kept. */
-export class Count {
-  private readonly rates: RateStore;
-  private readonly request: RateRequest;
-  private readonly change: Change;
-  /** Whether the store may be waiting to hear that the call is kept. */
-  crowded = false;
+/** A greater cost could never be allowed. A limit of 0 refuses a call whatever it costs. */
+export function costMax(limit: number): number {
+  return Math.min(limit || Infinity, AMOUNT_MAX);
+}
 
-  constructor(
-    private readonly manager: LockManager,
-    key: string,
-    private readonly rate: Rate,
-  ) {
-    const { limit, per, cost } = rate;
-    this.rates = manager.recipes('rateLimit').rates;
-    this.request = { key, id: manager.newId(), limit, per, cost };
-    this.change = new Change(manager, () => this.rates.uncount(this.request), per);
-  }
-
-  async ask(): Promise<RateLimitResult> {
-    const { key } = this.request;
-    const { limit, cost, failsOpen, label } = this.rate;
-    const outage = failsOpen && this.manager.outage();
-    let result: RateLimitResult;
-    try {
-      result = await (outage
-        ? this.tryOnce(outage)
-        : this.manager.ask(key, (expiresAt) => this.send(expiresAt)));
-    } catch (error) {
-      if (failsOpen && error instanceof LockUnavailableError) return this.letThrough(error);
-      this.takeBack();
-      throw error;
-    }
-    if (result.allowed) this.crowded = cost > 0 && limit - result.remaining > RATE_WINDOW.entriesMax;
-    else if (channels.limited.hasSubscribers) channels.limited.publish({ key, keys: [key], label });
-    return result;
-  }
-
-  /** For a call that got 503. */
-  takeBack(): void {
-    this.crowded = false;
-    void this.change.takeBack();
-  }
-
-  /** For a call that can no longer get 503. Only then may a crowded key forget which call it was. */
-  keep(): void {
-    if (this.crowded) this.rates.fold(this.request);
-  }
-
-  private send(expiresAt: number): Reply<Answer<RateLimitResult>> {
-    return this.change.attempt(this.rates.count(this.request, expiresAt));
-  }
-
-  /** The outage may be another shard's, so it is worth a try, but not a wait on every call. */
-  private async tryOnce(outage: Error): Promise<RateLimitResult> {
-    const reply = await orAfter(this.send(requestExpiry(now(), Infinity)), OUTAGE_TRY, undefined);
-    if (reply?.status === 'ok') return reply.value;
-    throw new LockUnavailableError(this.request.key, outage);
-  }
-
-  private letThrough(error: LockUnavailableError): RateLimitResult {
-    const { key, limit, cost } = this.request;
-    this.crowded = this.change.inDoubt && limit > RATE_WINDOW.entriesMax;
-    this.manager.log.write(
-      'warn',
-      'uncounted',
-      `Rate limit "${key}" let a call through uncounted: ${describe(error)}`,
-    );
-    return { allowed: true, remaining: limit - cost, retryAfter: 0, resetAfter: 0 };
-  }
+/** Gives nothing unless `value` is a whole number from 0 to `most`, or the text of one. */
+export function wholeUpTo(most: number, value: unknown): number | undefined {
+  const number = typeof value === 'string' && value.trim() !== '' ? Number(value) : value;
+  return typeof number === 'number' && Number.isInteger(number) && number >= 0 && number <= most
+    ? number
+    : undefined;
 }
 
 export async function rateLimit(
@@ -131,9 +61,10 @@ export async function rateLimit(
   key: string,
   options: RateLimitOptions,
 ): Promise<RateLimitResult> {
-  const call = new Count(manager, key, resolveRate(options, 'rateLimit'));
-  const result = await call.ask();
-  call.keep();
+  const count = new Count(manager, key, resolveRate(options, 'rateLimit'));
+  const result = await count.ask();
+  if (result.allowed) count.keep();
+  else count.publish('limited');
   return result;
 }
 
@@ -143,9 +74,28 @@ export function resetRateLimit(
   options: Pick<RateLimitOptions, 'per' | 'label'>,
 ): Promise<void> {
   // The limit's own options may be given whole.
-  knownOptions(options, RATE_OPTIONS);
+  knownOptions(options, [...RATE_OPTIONS, 'counts']);
   labelOf(options, 'resetRateLimit');
   const per = finiteDuration('per', options.per, 1);
   const { rates } = manager.recipes('resetRateLimit');
   return manager.ask(key, (expiresAt) => rates.reset(key, per, expiresAt));
+}
+
+/** The windows in use whose key has `text` in it and is `wanted`. It scans Redis. */
+export async function findWindows(
+  manager: LockManager,
+  text: string,
+  wanted: (key: string) => boolean,
+): Promise<RateState[]> {
+  const { rates } = manager.recipes('rateLimit');
+  const found: RateState[] = [];
+  try {
+    for await (const { key, per } of rates.windows(text))
+      if (wanted(key)) found.push(await manager.ask(key, () => rates.inspect(key, per)));
+  } catch (error) {
+    throw error instanceof LockError ? error : new LockUnavailableError(text, error);
+  }
+  return found
+    .filter(({ used, blockedFor }) => used + blockedFor > 0)
+    .sort((one, other) => one.key.localeCompare(other.key) || one.per - other.per);
 }

@@ -31,7 +31,7 @@ const NOT_CONNECTED = new Error('not connected yet');
 export class RedisStore implements Store, Context {
   readonly names: Names;
   readonly recipes = {
-    rates: new RedisRates(this),
+    rates: new RedisRates(this, (pattern) => this.scan(pattern, 'zset')),
     jobs: new RedisJobs(this, (pattern) => this.scan(pattern)),
   };
   readonly results = new RedisResults(

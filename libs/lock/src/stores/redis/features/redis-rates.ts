@@ -1,52 +1,89 @@
-import type { RateLimitResult, RateRequest, RateStore } from '../../../core/recipe-store.js';
+import type { RateRequest, RateState, RateStore, RateVerdict } from '../../../core/recipe-store.js';
 import { type Answer, answer, type Reply } from '../../../core/store.js';
 import type { Context, Operation, Outcome } from '../batching/operation.js';
-import { RATES } from '../scripts/rates.js';
+import { RATES, Verdict } from '../scripts/rates.js';
 
-const done = (): Answer<void> => answer(undefined);
+const nothing = (): void => undefined;
 
 /** Rate limits in Redis. */
 export class RedisRates implements RateStore {
+  /** `scan` gives the names of the sorted sets that match a pattern. */
   constructor(
     private readonly context: Context,
-    _unused?: (name: string) => boolean,
+    private readonly scan: (pattern: string) => AsyncIterable<string>,
   ) {}
 
-  count({ key, id, limit, per, cost }: RateRequest, expiresAt: number): Reply<Answer<RateLimitResult>> {
+  count(request: RateRequest, expiresAt: number): Reply<Answer<RateVerdict>> {
+    const { key, id, limit, per, cost, blockFor = 0 } = request;
     return this.context.submit({
       script: RATES,
       key: this.context.names.rate(key, per),
-      action: `count ${per} ${limit} ${cost}`,
+      action: `count ${per} ${limit} ${cost} ${blockFor}`,
       id,
       expiresAt,
-      keepFor: per,
+      keepFor: cost > 0 ? per : undefined,
       decode: verdict,
     });
   }
 
   uncount({ key, id, per, cost }: RateRequest): Reply<Answer<void>> {
-    return this.change(key, per, { action: `uncount ${per} ${cost}`, id });
+    return this.submit(key, per, { action: `uncount ${per} ${cost}`, id }, nothing);
   }
 
   fold({ key, id, per }: RateRequest): void {
-    void this.change(key, per, { action: `fold ${per}`, id });
+    void this.submit(key, per, { action: `fold ${per}`, id }, nothing);
+  }
+
+  fail({ key, id, per, limit, blockFor }: RateRequest): Reply<Answer<boolean>> {
+    return this.submit(key, per, { action: `fail ${per} ${limit} ${blockFor}`, id }, Boolean);
+  }
+
+  settle({ key, id, per, limit, cost: from }: RateRequest, to: number): Reply<Answer<void>> {
+    const action = `settle ${per} ${limit} ${from} ${to}`;
+    return this.submit(key, per, { action, id, keepFor: per }, nothing);
+  }
+
+  block(key: string, per: number, span: number): Reply<Answer<void>> {
+    return this.submit(key, per, { action: `block ${per} ${span}`, id: '', keepFor: span }, nothing);
   }
 
   reset(key: string, per: number, expiresAt: number): Reply<Answer<void>> {
-    return this.change(key, per, { action: 'reset', id: '', expiresAt });
+    return this.submit(key, per, { action: 'reset', id: '', expiresAt }, nothing);
   }
 
-  private change(
+  inspect(key: string, per: number): Reply<Answer<RateState>> {
+    return this.submit(key, per, { action: `inspect ${per}`, id: '' }, (outcome) => {
+      const [used, resetAfter, blockedFor] = outcome as number[];
+      return { key, per, used, resetAfter, blockedFor };
+    });
+  }
+
+  async *windows(text: string): AsyncIterable<{ key: string; per: number }> {
+    const { names } = this.context;
+    for await (const name of this.scan(names.ratePattern(text))) {
+      const window = names.rateOf(name);
+      if (window) yield window;
+    }
+  }
+
+  private submit<T>(
     key: string,
     per: number,
-    operation: Pick<Operation, 'action' | 'id' | 'expiresAt'>,
-  ): Reply<Answer<void>> {
-    const name = this.context.names.rate(key, per);
-    return this.context.submit({ ...operation, script: RATES, key: name, decode: done });
+    operation: Pick<Operation, 'action' | 'id' | 'expiresAt' | 'keepFor'>,
+    read: (outcome: Outcome) => T,
+  ): Reply<Answer<T>> {
+    const decode = (outcome: Outcome): Answer<T> => answer(read(outcome));
+    return this.context.submit({
+      ...operation,
+      script: RATES,
+      key: this.context.names.rate(key, per),
+      decode,
+    });
   }
 }
 
-function verdict(outcome: Outcome): Answer<RateLimitResult> {
-  const [remaining, retryAfter, resetAfter] = outcome as number[];
-  return answer({ allowed: retryAfter === 0, remaining, retryAfter, resetAfter });
+function verdict(outcome: Outcome): Answer<RateVerdict> {
+  const [code, remaining, retryAfter, resetAfter] = outcome as number[];
+  const result = { allowed: code === Verdict.Allowed, remaining, retryAfter, resetAfter };
+  return answer(code === Verdict.Blocks ? { ...result, blocks: true } : result);
 }

@@ -1,5 +1,8 @@
-import { RATE_WINDOW } from '../../../core/recipe-store.js';
+import { RATE_WINDOW, SETTLED } from '../../../core/recipe-store.js';
 import { Code, OPEN_BATCH, RUN_ACTIONS, script } from './script.js';
+
+/** The first element of the reply to `count`. */
+export const Verdict = { Refused: 0, Allowed: 1, Blocks: 2 } as const;
 
 /** Counts calls against rate limits. */
 export const RATES = script(`${OPEN_BATCH}${RUN_ACTIONS}
@@ -7,16 +10,21 @@ export const RATES = script(`${OPEN_BATCH}${RUN_ACTIONS}
 -- after its call. Cost that would need too many entries is added up in the ledger, which is the set's last member.
 -- The ledger is '#' and a packed list of times and amounts, oldest first, with one pair for each slot of the window.
 -- An amount counts until its time, which is that of the latest call in it, has left the window.
+-- A block is a second packed value after the list: the time at which it ends.
 --
--- Action                   Does                                                            Gives
---   count per limit cost   counts the call if there is room                                { remaining, retryAfter, resetAfter }
---   uncount per cost       takes the call back                                             OK
---   fold per               moves the call's entries to the ledger, if there are too many   OK
---   reset                  forgets every call                                              OK
---   expire per             deletes the key if it has ended                                 how long it is still needed
-local OK = ${Code.Ok}
+-- Action                          Does                                          Gives
+--   count per limit cost blockFor   counts the call if there is room              { verdict, remaining, retryAfter, resetAfter }
+--   uncount per cost                takes the call back                           OK
+--   fold per                        moves a call to the ledger, in a full set     OK
+--   fail per limit blockFor         moves a call to the ledger, and may block     1 if that started a block
+--   settle per limit from to        changes the call's cost                       OK
+--   block per span                  refuses every call for that long              OK
+--   inspect per                     nothing                                       { used, resetAfter, blockedFor }
+--   reset                           forgets every call, and lifts a block         OK
+--   expire per                      deletes the key if it has ended               how long it is still needed
+local OK, REFUSED, ALLOWED, BLOCKS = ${Code.Ok}, ${Verdict.Refused}, ${Verdict.Allowed}, ${Verdict.Blocks}
 local ENTRIES_MAX, ENTRIES_PER_CALL = ${RATE_WINDOW.entriesMax}, ${RATE_WINDOW.entriesPerCall}
-local SLOTS, TRIM_STEP = ${RATE_WINDOW.slots}, 16
+local SLOTS, FEW = ${RATE_WINDOW.slots}, 32
 
 local call, actions = redis.call, {}
 
@@ -44,26 +52,28 @@ local function amountUpTo(ledger, pair)
 end
 
 local function readLedger(window, member)
-  local ledger, first = cmsgpack.unpack(string.sub(member, 2)), 1
+  local ledger, blockEnd = cmsgpack.unpack(string.sub(member, 2))
+  local first = 1
   while ledger[first] and ledger[first] <= window.start do first = first + 2 end
-  if ledger[first] then
-    window.member, window.ledger = member, { unpack(ledger, first) }
+  if ledger[first] or (blockEnd or 0) > micros then
+    window.member, window.ledger, window.blockEnd = member, { unpack(ledger, first) }, blockEnd or 0
     window.folded = amountUpTo(window.ledger, #window.ledger / 2)
   else
     call('ZREM', window.key, member)
   end
 end
 
--- Reads a window once for the whole batch. 'old' counts the entries that have left the window, 'live' those that
--- are in it, and 'folded' is the ledger's total.
+-- Reads a window once for the whole batch. 'live' counts the entries that are in it, and 'folded' is the ledger's
+-- total. One command does for a window with few entries, as most have.
 local function open(key, per)
   if windows[key] then return windows[key] end
   local start = micros - per * 1000
-  local old = call('ZCOUNT', key, '-inf', text[start])
-  local window = { key = key, start = start, old = old, live = call('ZCARD', key) - old, folded = 0 }
-  local last = window.live > 0 and call('ZRANGE', key, '-1', '-1')[1]
+  local members = call('ZRANGEBYSCORE', key, text[start + 1], '+inf', 'LIMIT', '0', text[FEW])
+  local live, last = #members, members[#members]
+  if live == FEW then live, last = call('ZCOUNT', key, text[start + 1], '+inf'), call('ZRANGE', key, '-1', '-1')[1] end
+  local window = { key = key, start = start, live = live, folded = 0, blockEnd = 0, wasEmpty = live == 0 }
   if last and isLedger(last) then
-    window.live = window.live - 1
+    window.live = live - 1
     readLedger(window, last)
   end
   windows[key] = window
@@ -85,12 +95,36 @@ local function enter(window, time, amount)
   window.ledger, window.folded, unsaved[window.key] = ledger, amountUpTo(ledger, #ledger / 2), window
 end
 
--- The ledger's score is one window ahead, which keeps it last in the set for as long as anything in it counts.
+-- When nothing in the window will count any more. A debt has a time in the future.
+local function endOf(window)
+  local latest = window.ledger and window.ledger[#window.ledger - 1] or 0
+  return math.max(math.max(latest, micros) + (micros - window.start), window.blockEnd)
+end
+
+local function setExpiry(window)
+  if not expires then return call('PERSIST', window.key) end
+  call('PEXPIRE', window.key, text[math.ceil((endOf(window) - micros) / 1000) + 1])
+end
+
+-- The ledger's score is the window's end, which keeps it last in the set for as long as anything in it counts.
 local function saveLedger(window)
-  local member = window.ledger[1] and '#' .. cmsgpack.pack(window.ledger)
+  local ledger, member = window.ledger or {}, nil
+  if window.blockEnd > micros then member = '#' .. cmsgpack.pack(ledger, window.blockEnd)
+  elseif ledger[1] then member = '#' .. cmsgpack.pack(ledger) end
   -- The new ledger is added before the old is removed, since a key that is empty for a moment loses its expiry.
-  if member then call('ZADD', window.key, micros + (micros - window.start), member) end
+  if member then
+    call('ZADD', window.key, endOf(window), member)
+    if expires then setExpiry(window) end
+  end
   if window.member and window.member ~= member then call('ZREM', window.key, window.member) end
+end
+
+local function block(window, span)
+  window.blockEnd, unsaved[window.key] = math.max(window.blockEnd, micros + span * 1000), window
+end
+
+local function blockedFor(window)
+  return window.blockEnd > micros and math.ceil((window.blockEnd - micros) / 1000) or 0
 end
 
 -- Milliseconds until this amount has left the window, or the whole window if it has less.
@@ -102,24 +136,22 @@ local function timeUntilFreed(window, amount)
     local low, high = 1, math.min(#ledger / 2, amount) + 1
     while low < high do
       local middle = math.floor((low + high) / 2)
-      local entries = call('ZCOUNT', window.key, window.start + 1, ledger[middle * 2 - 1])
+      local entries = call('ZCOUNT', window.key, window.start + 1, math.min(ledger[middle * 2 - 1], micros))
       if entries + amountUpTo(ledger, middle) >= amount then high = middle else low = middle + 1 end
     end
     time, amount = ledger[low * 2 - 1] or micros, amount - amountUpTo(ledger, low - 1)
   end
   if amount <= window.live then
-    local rank = text[window.old + amount - 1]
+    -- Counted from the end, since the set may begin with entries that have left the window.
+    local rank = text[amount - 1 - window.live - (window.member and 1 or 0)]
     time = math.min(time, call('ZRANGE', window.key, rank, rank, 'WITHSCORES')[2] + 0)
   end
   return math.ceil((time - window.start) / 1000)
 end
 
--- Removes entries that have left the window: only a few for each call, to keep it short, but more than it added.
-local function trim(window, added)
-  local dropped = math.min(window.old, added + TRIM_STEP)
-  if dropped == 0 then return end
-  call('ZREMRANGEBYRANK', window.key, '0', text[dropped - 1])
-  window.old = window.old - dropped
+local function resetAfter(window)
+  if window.live + window.folded == 0 then return 0 end
+  return window.wasEmpty and (micros - window.start) / 1000 or timeUntilFreed(window, 1)
 end
 
 local function countedAt(window, id)
@@ -127,63 +159,123 @@ local function countedAt(window, id)
   return time and time > window.start and time
 end
 
--- Counts a call. If it was sent twice, it counts once, unless its first entries have left the window by now.
-local function add(window, id, cost)
+-- Counts a call, and gives whether it did. One that was sent twice counts once, unless it has left the window by now.
+local function add(window, id, cost, time)
   local entries = math.min(cost, ENTRIES_PER_CALL)
-  local key, score, first = window.key, text[micros], 2
+  local key, score, first = window.key, text[time], 2
   -- A full Redis refuses only a script's first write, so the one that needs memory comes first.
   if call('ZADD', key, 'NX', score, id) == 0 then
-    if countedAt(window, id) then return end
+    if countedAt(window, id) then return false end
     first = 1
   end
-  for unit = first, entries do
-    -- ZADD gives 0 if it replaced an entry, which can only be one of this call's that had left the window.
-    window.old = window.old - 1 + call('ZADD', key, score, entryName(id, unit))
-  end
+  for unit = first, entries do call('ZADD', key, score, entryName(id, unit)) end
   window.live = window.live + entries
-  if cost > entries then enter(window, micros, cost - entries) end
-  trim(window, entries)
+  if cost > entries then enter(window, time, cost - entries) end
+  if not window.tidy then
+    call('ZREMRANGEBYSCORE', key, '-inf', text[window.start])
+    setExpiry(window)
+    window.tidy = true
+  end
+  return true
 end
 
 -- Removes a call's entries, and gives their time and number.
 local function remove(window, id)
   local time, entries = countedAt(window, id), 0
   while time and call('ZREM', window.key, entryName(id, entries + 1)) == 1 do entries = entries + 1 end
-  window.live = window.live - entries
+  -- A set that has become empty is gone, and the next entry must set its expiry again.
+  window.live, window.tidy = window.live - entries, false
   return time, entries
 end
 
-function actions.count(key, id, per, limit, cost)
-  local window, retryAfter = open(key, per), 0
-  local surplus = window.live + window.folded + cost - limit
-  if cost > 0 and surplus <= 0 then
-    add(window, id, cost)
-    if expires then call('PEXPIRE', key, text[per + 1]) else call('PERSIST', key) end
-  elseif cost > 0 and not countedAt(window, id) then
-    retryAfter = timeUntilFreed(window, surplus)
-  end
+local function takeBack(window, id, cost)
+  local time, entries = remove(window, id)
+  if time and cost > entries then enter(window, time, entries - cost) end
+  return time
+end
+
+local function fold(window, id)
+  local time, entries = remove(window, id)
+  if time then enter(window, time, entries) end
+  return time
+end
+
+-- The call whose limits are being counted, whether one has refused it, and the windows and costs that it has so far.
+-- Taking those back here, in the same script call, keeps a refused call from being in any other's way.
+local caller, refused, counted, costs, countedIn = nil, false, {}, {}, 0
+
+function actions.count(key, id, per, limit, cost, blockFor)
+  if id ~= caller then caller, refused, countedIn = id, false, 0 end
+  local window, verdict, retryAfter = open(key, per), ALLOWED, 0
   local used = window.live + window.folded
-  return { math.max(limit - used, 0), retryAfter, used > 0 and timeUntilFreed(window, 1) or 0 }
+  local surplus, blocked = used + math.max(cost, 1) - limit, window.blockEnd > micros
+  if cost > 0 and (surplus > 0 or blocked) then
+    -- A call that has been counted already needs no more room.
+    if used > limit or not countedAt(window, id) then verdict = REFUSED end
+  elseif blocked then
+    verdict = REFUSED
+  elseif cost > 0 and not refused and add(window, id, cost, micros) then
+    countedIn = countedIn + 1
+    counted[countedIn], costs[countedIn] = window, cost
+  end
+  if surplus > 0 and (verdict == REFUSED or cost == 0) then retryAfter = timeUntilFreed(window, surplus) end
+  if verdict == REFUSED then
+    if blockFor > 0 and not blocked then
+      block(window, blockFor)
+      verdict = BLOCKS
+    end
+    for at = 1, countedIn do takeBack(counted[at], id, costs[at]) end
+    refused, countedIn, retryAfter = true, 0, math.max(retryAfter, blockedFor(window))
+  end
+  local remaining = window.blockEnd > micros and 0 or math.max(limit - window.live - window.folded, 0)
+  return { verdict, remaining, retryAfter, resetAfter(window) }
 end
 
 function actions.uncount(key, id, per, cost)
-  local window = open(key, per)
-  local time, entries = remove(window, id)
-  if time and cost > entries then enter(window, time, entries - cost) end
+  takeBack(open(key, per), id, cost)
   return OK
 end
 
 function actions.fold(key, id, per)
   local window = open(key, per)
-  if window.live <= ENTRIES_MAX then return OK end
-  local time, entries = remove(window, id)
-  if time then enter(window, time, entries) end
+  if window.live > ENTRIES_MAX then fold(window, id) end
   return OK
+end
+
+-- The ledger then has the attempts that have failed, and the entries are those still in progress.
+function actions.fail(key, id, per, limit, blockFor)
+  local window = open(key, per)
+  if not fold(window, id) or window.folded < limit or window.blockEnd > micros then return 0 end
+  block(window, blockFor)
+  return 1
+end
+
+function actions.settle(key, id, per, limit, from, to)
+  local window, settled = open(key, per), id .. '${SETTLED}'
+  if countedAt(window, settled) then return OK end
+  local time = takeBack(window, id, from)
+  -- The estimate has left the window, so only what it fell short by is still to be counted.
+  if not time then time, from, to = micros, 0, to - from end
+  if to <= 0 then return OK end
+  local debt = math.max(math.min(window.live + window.folded + to - limit, to - from, to - 1), 0)
+  add(window, settled, to - debt, time)
+  if debt > 0 then enter(window, time + per * 1000, debt) end
+  return OK
+end
+
+function actions.block(key, _, per, span)
+  block(open(key, per), span)
+  return OK
+end
+
+function actions.inspect(key, _, per)
+  local window = open(key, per)
+  return { window.live + window.folded, resetAfter(window), blockedFor(window) }
 end
 
 function actions.reset(key)
   call('UNLINK', key)
-  windows[key], unsaved[key] = nil, nil
+  windows[key], unsaved[key], caller = nil, nil, nil
   return OK
 end
 

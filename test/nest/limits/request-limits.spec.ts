@@ -386,7 +386,7 @@ describe('start-up', () => {
 
   it.each([
     ['{body.name}', {}, /needs `counts`/],
-    ['{header.x-api-key}', {}, /needs `counts`/],
+    ['{header.x-api-key|hash}', {}, /needs `counts`/],
     ['{0.query.name}', {}, /needs `counts`/],
     ['{ip}:{3.id}', {}, /needs `counts`/],
     ['{3.id}', {}, /needs `counts`/],
@@ -395,7 +395,7 @@ describe('start-up', () => {
     [(request) => request.ip, {}, /needs `counts`/],
     ['{3.id}', { counts: 'requests' }, /custom parameter/],
     ['{4.id}', { counts: 'requests' }, /@Session/],
-    ['key', { counts: 'all' }, /`counts` must be requests or calls/],
+    ['key', { counts: 'all' }, /`counts` must be requests or failures or calls/],
     ['key', { cost: 4 }, /`cost`.*limit, 3/],
     ['key', { onUnavailable: 'skip' }, /`onUnavailable`/],
   ])('fails for %s with %j behind a guard', async (key, options, cause) => {

@@ -1,37 +1,45 @@
 // Whether a limit counts requests or calls, and what a request gives it before guards and pipes have run.
 import type { ExecutionContext } from '@nestjs/common';
 import { choice } from '../../core/values.js';
-import type { FrameworkRequest } from './incoming.js';
-import type { KeyTemplate } from '../keys/key-template.js';
+import type { FrameworkRequest } from '../request/incoming.js';
 import { hasGuards, type RouteArgument, transportOf } from '../nest-metadata.js';
-import { valueAt } from '../keys/placeholder.js';
-import type { HostedMethod } from '../decorators/policy.js';
+import { type PlaceholderKind, valueAt } from '../keys/placeholder.js';
+import type { HostedMethod, Limit } from '../decorators/policy.js';
 
-export function countsRequests(counts: unknown, { kinds }: KeyTemplate, method: HostedMethod): boolean {
+const COUNTINGS = ['requests', 'failures', 'calls'] as const;
+
+/** `kinds` is what the key and the limit read. */
+export function countingOf(
+  counts: unknown,
+  kinds: ReadonlySet<PlaceholderKind>,
+  method: HostedMethod,
+): Limit['counting'] {
   const { handler } = method;
   if (counts != null) {
-    if (choice('counts', counts, ['requests', 'calls']) === 'calls') return false;
-    if (!transportOf(handler)) fail("`counts: 'requests'` works only on an HTTP route or a GraphQL resolver");
+    const chosen = choice('counts', counts, COUNTINGS);
+    if (chosen === 'calls') return chosen;
+    if (!transportOf(handler))
+      fail(`\`counts: '${chosen}'\` works only on an HTTP route or a GraphQL resolver`);
     if (kinds.has('other')) {
       fail(
-        "`counts: 'requests'` comes before custom parameter decorators, @Session() and the like. " +
+        `\`counts: '${chosen}'\` comes before custom parameter decorators, @Session() and the like. ` +
           'Use {ip}, {header.x} or {body.x} in the key',
       );
     }
-    return true;
+    return chosen;
   }
-  if (!transportOf(handler) || kinds.has('user')) return false;
+  if (!transportOf(handler) || kinds.has('user')) return 'calls';
   // Any other argument may be the user, whom only a guard supplies.
-  if (kinds.has('ip') && !kinds.has('other') && !kinds.has('request')) return true;
+  if (kinds.has('ip') && !kinds.has('other') && !kinds.has('request')) return 'requests';
   // What a custom parameter reads cannot be seen from here, so it may be the body or a header.
   const fromClient = [...kinds].some((kind) => kind !== 'param');
   if (fromClient && (hasGuards(handler) || hasGuards(method.host))) {
     fail(
-      "this rate limit is behind a guard, so it needs `counts`: 'requests' to count also what the guard turns away, " +
+      "this rate limit is behind a guard, so it needs `counts`: 'requests' or 'failures' to count what the guard turns away, " +
         "as on a login, or 'calls' to count only what gets through. A key with {user.x} needs neither",
     );
   }
-  return false;
+  return 'calls';
 }
 
 /** The method's arguments as the client sent them. Those that do not come straight from the request are left out. */

@@ -1,0 +1,67 @@
+// Runs a paced call's work in its turn, and keeps its places for as long as the work, or its stream, goes on.
+import { finished, Stream as NodeStream } from 'node:stream';
+import { Alarm } from '../../core/clock.js';
+import { LockLostError } from '../../core/errors.js';
+import type { LockManager } from '../../core/lock-manager.js';
+import { isStream, lockedStream, type RunLocked, type Stream } from '../../core/streams.js';
+import { SUBSCRIBER_WAIT } from '../../core/time-limits.js';
+import type { HeldTurn } from './turn.js';
+import { type PacedCall, takeTurn } from './turn-queue.js';
+
+type Work<T> = (turn: HeldTurn) => T | PromiseLike<T>;
+
+export interface PaceRequest extends PacedCall {
+  /** A stream that the work returns frees its places as soon as it is unsubscribed. */
+  readonly freesOnUnsubscribe?: boolean;
+}
+
+export async function pace<T>(manager: LockManager, request: PaceRequest, work: Work<T>): Promise<T> {
+  return runTurn(manager, request, await takeTurn(manager, request), work);
+}
+
+/** The work's own error wins over a loss of its places. */
+async function runTurn<T>(
+  manager: LockManager,
+  request: PaceRequest,
+  turn: HeldTurn,
+  work: Work<T>,
+): Promise<T> {
+  const { places } = turn;
+  let result: T;
+  try {
+    result = await places.within(() => Promise.resolve(work(turn)));
+    if (isStream(result)) return keepForSubscriber(manager, request, turn, result) as T;
+  } catch (error) {
+    await turn.end();
+    throw error;
+  }
+  if (result instanceof NodeStream || result instanceof ReadableStream) {
+    finished(result as unknown as NodeJS.ReadableStream, () => void turn.end());
+    return result;
+  }
+  await turn.end();
+  if (turn.guardsPlaces && places.loss) throw new LockLostError(request.key, places.loss.cause, result);
+  return result;
+}
+
+/** The first subscriber gets the turn, if it comes soon. Any other, such as a retry, waits for a turn of its own. */
+function keepForSubscriber(
+  manager: LockManager,
+  request: PaceRequest,
+  turn: HeldTurn,
+  stream: Stream,
+): Stream {
+  const unclaimed = new Alarm(() => {
+    turn.places.interrupt(
+      new LockLostError(request.key, new Error('nobody subscribed to its stream in time')),
+    );
+    void turn.end();
+  }).in(SUBSCRIBER_WAIT);
+  const run: RunLocked = async (work, cancellation) => {
+    const kept = unclaimed.due < Infinity;
+    unclaimed.clear();
+    const own = kept ? turn : await takeTurn(manager, { ...request, cancellation });
+    return runTurn(manager, request, own, ({ places }) => work(places));
+  };
+  return lockedStream(stream, run, request.freesOnUnsubscribe ? 0 : request.terms.settings.ttl);
+}

@@ -1,0 +1,122 @@
+// How a paced call gets its turn. It queues for a gate, which is a plain lock. Only the gate's holder collects places
+// and asks the windows, so calls start in order, heavy ones neither deadlock nor starve, and a long queue costs nothing.
+import { type Cancellation, either, fromSignal } from '../../core/cancellation.js';
+import { Alarm, now } from '../../core/clock.js';
+import { LockBusyError, LockUnavailableError } from '../../core/errors.js';
+import { channels } from '../../core/events.js';
+import type { HeldLock } from '../../core/held-lock.js';
+import type { LockManager } from '../../core/lock-manager.js';
+import { RECHECK } from '../../core/time-limits.js';
+import { Count, countTogether } from './count.js';
+import { paceNames, type PaceTerms } from './pace-terms.js';
+import { HeldTurn } from './turn.js';
+
+export interface PacedCall {
+  readonly key: string;
+  readonly terms: PaceTerms;
+  readonly cancellation?: Cancellation;
+}
+
+/** Waits until the call may start, and counts it. If it throws, the call has used nothing. */
+export async function takeTurn(manager: LockManager, call: PacedCall): Promise<HeldTurn> {
+  const { key, terms } = call;
+  const start = now();
+  const publish = (error?: unknown): void =>
+    channels.paced.publish({ key, keys: [key], label: terms.label, waited: now() - start, error });
+  try {
+    const turn = await new TurnWait(manager, call, start + terms.settings.wait).run();
+    publish();
+    return turn;
+  } catch (error) {
+    publish(error);
+    throw error instanceof LockBusyError ? new LockBusyError(key, error.retryAfter) : error;
+  }
+}
+
+class TurnWait {
+  private readonly key: string;
+  private readonly terms: PaceTerms;
+  private readonly caller: Cancellation | undefined;
+
+  constructor(
+    private readonly manager: LockManager,
+    { key, terms, cancellation }: PacedCall,
+    private readonly end: number,
+  ) {
+    const { signal } = terms.settings;
+    this.key = key;
+    this.terms = terms;
+    this.caller = either(cancellation, signal && fromSignal(signal));
+  }
+
+  async run(): Promise<HeldTurn> {
+    const { manager, key, terms } = this;
+    for (;;) {
+      const gate = await this.acquire([paceNames.gate(key)], 1, `${terms.label} (queue)`, this.caller);
+      let places: HeldLock | undefined;
+      try {
+        const atGate = either(this.caller, gate.cancellation);
+        const claims = Array<string>(terms.weight).fill(paceNames.places(key));
+        places = await this.acquire(claims, terms.settings.limit, terms.label, atGate);
+        const counts = await this.countWhenAllowed(either(atGate, places.cancellation)!);
+        return new HeldTurn(manager, key, terms, places, counts);
+      } catch (error) {
+        void places?.release();
+        // The work has not started, so a call whose gate or places were lost only has to queue again.
+        if (!error || (error !== gate.loss && error !== places?.loss)) throw error;
+        if (now() >= this.end || manager.stopping) throw new LockUnavailableError(key, error);
+      } finally {
+        void gate.release();
+      }
+    }
+  }
+
+  private acquire(
+    keys: string[],
+    limit: number,
+    label: string,
+    cancellation?: Cancellation,
+  ): Promise<HeldLock> {
+    const settings = { ...this.terms.settings, limit, wait: this.timeLeft(), signal: undefined };
+    return this.manager.acquire({ keys, settings, label, cancellation, standing: true });
+  }
+
+  private async countWhenAllowed(cancellation: Cancellation): Promise<Count[]> {
+    const { manager, key } = this;
+    const { rates, label } = this.terms;
+    const pause = paceNames.pause(key);
+    for (;;) {
+      const id = manager.newId();
+      const counts = [
+        new Count(manager, pause.key, { limit: 1, per: pause.per, cost: 0, label }, id),
+        ...rates.map((rate) => new Count(manager, paceNames.window(key, rate.name!), rate, id)),
+      ];
+      const refusing = await countTogether(counts, { wait: this.timeLeft(), cancellation });
+      if (!refusing) return counts;
+      const { retryAfter } = refusing.result!;
+      if (refusing.hopeless || now() >= this.end) throw new LockBusyError(key, retryAfter);
+      if (manager.stopping && manager.heldLocks().length === 0)
+        throw new LockUnavailableError(key, new Error('the application is shutting down'));
+      // A running call may give back part of its estimate at any moment, so the windows are asked again soon.
+      const recheck = refusing === counts[0] ? RECHECK : Math.min(RECHECK, refusing.rate.per / 50);
+      await rest(Math.min(retryAfter, recheck, this.timeLeft()), cancellation);
+    }
+  }
+
+  private timeLeft(): number {
+    return Math.max(this.end - now(), 0);
+  }
+}
+
+/** Sleeps, but no longer once it is cancelled. The next request then throws the reason. */
+function rest(span: number, cancellation: Cancellation): Promise<void> {
+  return new Promise((resolve) => {
+    const wake = (): void => {
+      alarm.clear();
+      unwatch();
+      resolve();
+    };
+    const alarm = new Alarm(wake).in(span);
+    const unwatch = cancellation.watch(wake);
+  });
+}

@@ -1,0 +1,137 @@
+// Paced calls in two processes, one of which may die.
+import { now, QUEUED, scenario, SLACK, TTL, until, World } from '../harness';
+
+async function two(world: World) {
+  const topology = await world.shared();
+  const locks = await world.service(topology);
+  await world.granting(locks);
+  const [a, b] = await Promise.all([world.instance(topology), world.instance(topology)]);
+  const reaches = (name: string, holders: number, waiting = 0) =>
+    until(async () => {
+      const state = await locks.inspect(`${name}:${world.key}`);
+      return state.holders.length === holders && state.waiting === waiting;
+    }, `${name} to have ${holders} holders and ${waiting} waiters`);
+  return { a, b, locks, reaches };
+}
+
+const startTime = ({ locks, now }, key, options) => locks.pace(key, now, options);
+const stay = ({ locks }, key, options) => void locks.pace(key, () => new Promise(() => {}), options);
+
+scenario('after a pause, no instance starts a call until it ends', QUEUED, async (world) => {
+  const { a, b } = await two(world);
+  const options = { concurrency: 8, limits: { requests: { limit: 60, per: '1m' } } };
+  const pause = ({ locks, now }, key, options) =>
+    locks.pace(
+      key,
+      (turn) => {
+        void turn.pause(1500);
+        return now();
+      },
+      options,
+    );
+  const pausedAt = await a.run(pause, world.key, options);
+  for (const at of await Promise.all([a, b].map(({ run }) => run(startTime, world.key, options))))
+    expect(at - pausedAt).toBeGreaterThan(1490);
+});
+
+scenario(
+  "a killed process's holder and waiters hold the rest up for one lease",
+  ['single', 'cluster'],
+  async (world) => {
+    const { a, b, reaches } = await two(world);
+    const options = { concurrency: 4, weight: 3 };
+    for (let call = 0; call < 4; call++) await a.run(stay, world.key, options);
+    await reaches('pace', 1, 2);
+    const next = b.run(startTime, world.key, options);
+    await reaches('pace', 1, 3);
+    await a.kill();
+    const killedAt = now();
+    expect((await next) - killedAt).toBeLessThan(TTL + SLACK);
+  },
+);
+
+scenario('a caller that gives up uses nothing', ['single', 'cluster'], async (world) => {
+  const { a, b, reaches } = await two(world);
+  const limits = { requests: { limit: 2, per: '1h' }, tokens: { limit: 100, per: '1h' } };
+  const call = (instance, tokens: number, wait: number) =>
+    instance.run(startTime, world.key, { limits, cost: { tokens }, concurrency: 1, wait });
+  await call(a, 60, 30_000);
+  await expect(call(b, 60, 1000)).rejects.toMatchObject({ code: 'LOCK_BUSY' });
+  await reaches('pace-places', 0);
+  await call(a, 40, 30_000);
+});
+
+scenario(
+  'jobs of weight 4 and 9 never exceed 16 places, and neither kind starves',
+  ['single'],
+  async (world) => {
+    const { a, b } = await two(world);
+    // The light ones go on until the heavy ones are done, so they would starve those for ever.
+    const loop = async (context, key, weight, rounds) => {
+      const { locks, now, sleep } = context;
+      const changes = [];
+      const work = async () => {
+        changes.push({ at: now(), by: weight });
+        await sleep(10);
+        changes.push({ at: now(), by: -weight });
+      };
+      const caller = async () => {
+        for (let round = 0; round < rounds && !context.done; round++)
+          await locks.pace(key, work, { concurrency: 16, weight, ttl: '30s' });
+      };
+      await Promise.all(Array.from({ length: weight === 4 ? 6 : 2 }, caller));
+      return changes;
+    };
+    const light = a.run(loop, world.key, 4, Infinity);
+    const heavy = await b.run(loop, world.key, 9, 20);
+    await a.run((context) => void (context.done = true));
+    let inside = 0;
+    const loads = [...heavy, ...(await light)]
+      .sort((one, other) => one.at - other.at)
+      .map(({ by }) => (inside += by));
+    expect(Math.max(...loads)).toBeLessThanOrEqual(16);
+    expect(Math.max(...loads)).toBeGreaterThanOrEqual(13);
+    expect((await light).length).toBeGreaterThan(heavy.length);
+  },
+);
+
+scenario('a stream keeps its places from the other instance until it ends', ['single'], async (world) => {
+  const { a, b, reaches } = await two(world);
+  await a.run(async (context, key) => {
+    async function* words() {
+      yield 'word';
+    }
+    context.stream = await context.locks.pace(key, words, { concurrency: 1 });
+    await context.stream.next();
+  }, world.key);
+  const next = b.run(startTime, world.key, { concurrency: 1 });
+  await reaches('pace-places', 1, 1);
+  const endedAt = now();
+  await a.run(({ stream }) => stream.next());
+  expect(await next).toBeGreaterThan(endedAt);
+});
+
+scenario('10,000 waiting calls cost Redis about as much as ten do', ['single'], async (world) => {
+  const server = await world.start();
+  const locks = await world.service(server);
+  const instances = await Promise.all([world.instance(server), world.instance(server)]);
+  const options = { limits: { requests: { limit: 1, per: '1h' } }, wait: Infinity, ttl: '30s' };
+  await locks.pace('llm', () => {}, options);
+  const queue = ({ locks }, calls, options) => {
+    for (let call = 0; call < calls; call++) locks.pace('llm', () => {}, options).catch(() => {});
+  };
+  const commands = async () =>
+    Number(/total_commands_processed:(\d+)/.exec(await server.client.info('stats'))[1]);
+  const rates = [];
+  for (const [more, all] of [
+    [5, 10],
+    [4995, 10_000],
+  ]) {
+    for (const instance of instances) await instance.run(queue, more, options);
+    await until(async () => (await locks.inspect('pace:llm')).waiting === all - 1, `${all} calls to wait`);
+    const [from, before] = [now(), await commands()];
+    await until(() => now() > from + 4000);
+    rates.push(((await commands()) - before) / (now() - from));
+  }
+  expect(rates[1]).toBeLessThan(1.5 * rates[0]);
+});

@@ -1,0 +1,37 @@
+/** A provider that answers 429 beyond 60 requests and 40,000 tokens in any window, or 8 calls at once. */
+export class Provider {
+  readonly served: { at: number; number: number; tokens: number }[] = [];
+  refused = 0;
+  private inside = 0;
+
+  constructor(readonly per: number) {}
+
+  /** The options of `pace` that match it. */
+  get terms() {
+    const { per } = this;
+    return { limits: { requests: { limit: 60, per }, tokens: { limit: 40_000, per } }, concurrency: 8 };
+  }
+
+  async serve(number: number, tokens: number): Promise<number> {
+    const at = performance.now();
+    const recent = this.served.filter((call) => call.at > at - this.per);
+    const used = recent.reduce((total, call) => total + call.tokens, tokens);
+    if (recent.length >= 60 || used > 40_000 || this.inside >= 8) {
+      this.refused++;
+      return 429;
+    }
+    this.served.push({ at, number, tokens });
+    this.inside++;
+    await new Promise((resolve) => setTimeout(resolve, 20));
+    this.inside--;
+    return 200;
+  }
+
+  /** How much of the tighter limit it got. The first window is left out, since that starts with a full allowance. */
+  get share(): number {
+    const [first, last] = [this.served[0].at, this.served.at(-1).at];
+    const later = this.served.filter(({ at }) => at >= first + this.per);
+    const tokens = later.reduce((total, call) => total + call.tokens, 0);
+    return Math.max(later.length / 60, tokens / 40_000) / ((last - first) / this.per);
+  }
+}
