@@ -78,9 +78,40 @@ describe('a new application locks a route', () => {
     { nest: 10, type: 'module', ioredis: 6, node: 24 },
     { nest: 11, type: 'module', ioredis: 5, node: 22 },
     { nest: 12, type: 'commonjs', ioredis: 6, node: 22 },
-    { nest: 12, type: 'module', ioredis: 6, node: 26 },
   ])('on Nest $nest, as $type, with ioredis $ioredis and Node $node', async (versions) => {
     await expectToLock(await createProject(folder, { library: tarball, ...versions }), String(versions.node));
+  });
+
+  it.concurrent('and a resolver, on Nest 12 as module, with ioredis 6, Node 26 and Apollo', async () => {
+    const extra = {
+      '@apollo/server': '5',
+      '@as-integrations/express5': '1',
+      '@nestjs/apollo': '^14.2',
+      '@nestjs/graphql': '14',
+      graphql: '16',
+    };
+    const versions = { nest: 12, type: 'module', ioredis: 6, node: 26, extra };
+    const project = await createProject(folder, {
+      library: tarball,
+      files: ['main.ts', 'graphql.ts'],
+      ...versions,
+    });
+    await expectToLock(project, '26');
+
+    const app = await startApp({ ...project, main: join(project.dir, 'graphql.js') });
+    cleanups.push(() => app.kill());
+    const answers = [];
+    for (const query of ['{ pay(id: 8) }', '{ pay(id: 7) }', '{ sms }', '{ sms }']) {
+      const { body } = await request(app.url).post('/graphql').send({ query }).expect(200);
+      answers.push(body.data ?? body.errors[0].extensions);
+    }
+    const retryAfter = expect.any(Number);
+    expect(answers).toMatchObject([
+      { pay: 'paid 8' },
+      { code: 'LOCK_BUSY', retryAfter },
+      { sms: 'sent' },
+      { code: 'RATE_LIMITED', retryAfter },
+    ]);
   });
 
   it.concurrent('when installed from a git URL', async () => {

@@ -46,8 +46,18 @@ async function gitUrl(folder) {
   return `git+${pathToFileURL(repository)}`;
 }
 
-/** Installs `library` beside the given major versions, and compiles the application with type checks. */
-async function createProject(folder, { library, nest, ioredis, node, type, extra }) {
+const installers = {
+  npm: ['npm', 'install', '--no-audit', '--no-fund', '--prefer-offline'],
+  // Without hoisting, a package can load only what it declares.
+  pnpm: ['npx', '--yes', 'pnpm@10', 'install', '--config.hoist=false', '--store-dir=../pnpm-store'],
+};
+
+/**
+ * Installs `library` beside the given major versions, and compiles the application with type checks.
+ * `files` names what it takes from the folder `app`, and `generate(dir)` may add to that.
+ */
+async function createProject(folder, project) {
+  const { library, nest, ioredis, node, type, extra, files = ['main.ts'], installer = 'npm' } = project;
   const dir = fs.mkdtempSync(join(folder, 'app-'));
   const write = (name, json) => fs.writeFileSync(join(dir, name), JSON.stringify(json));
   write('package.json', {
@@ -63,7 +73,7 @@ async function createProject(folder, { library, nest, ioredis, node, type, extra
       ...(node && { node: `${node}` }),
       ...extra,
     },
-    allowScripts: { node: true },
+    allowScripts: { node: true, prisma: false, '@prisma/engines': false, '@apollo/protobufjs': false },
   });
   // The first is what `nest new` wrote up to Nest 10.
   const modules = nest === 10 && type === 'commonjs' ? { module: 'commonjs' } : { module: 'nodenext' };
@@ -71,8 +81,9 @@ async function createProject(folder, { library, nest, ioredis, node, type, extra
   write('tsconfig.json', {
     compilerOptions: { target: 'ES2021', strict: true, skipLibCheck: true, ...modules, ...decorators },
   });
-  fs.copyFileSync(join(__dirname, 'app/main.ts'), join(dir, 'main.ts'));
-  await run(dir, 'npm', 'install', '--no-audit', '--no-fund', '--prefer-offline');
+  for (const file of files) fs.copyFileSync(join(__dirname, 'app', file), join(dir, file));
+  await run(dir, ...installers[installer]);
+  await project.generate?.(dir);
   await run(dir, tool('tsc'));
   return {
     dir,

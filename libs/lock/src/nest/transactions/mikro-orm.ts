@@ -26,8 +26,6 @@ export interface EntityManager {
 interface TransactionEvent {
   readonly em: EntityManager;
   readonly transaction: DriverTransaction;
-  /** Set where a flush has opened the transaction, which then runs none of the application's code. */
-  readonly uow?: object;
 }
 
 /** A subscriber to nothing. Each transaction's entity manager copies those of the one around it, and so lists them. */
@@ -39,8 +37,7 @@ export function watchMikroOrm(manager: LockManager, root: EntityManager): void {
   const transactions = new WeakMap<DriverTransaction, Transaction>();
 
   root.getEventManager().registerSubscriber({
-    afterTransactionStart({ em, transaction: driver, uow }: TransactionEvent) {
-      if (uow) return;
+    afterTransactionStart({ em, transaction: driver }: TransactionEvent) {
       const transaction = manager.transactions.begin();
       transactions.set(driver, transaction);
       // After `em.begin()` the event manager is still the one that all requests share.
