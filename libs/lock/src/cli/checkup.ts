@@ -13,26 +13,8 @@ import { newName } from '../stores/redis/recovery/recognizer.js';
 import { HEARTBEAT } from '../stores/redis/scripts/heartbeat.js';
 import type { Server } from '../stores/redis/server.js';
 import { setupError } from '../stores/redis/setup-error.js';
+import type { Finding } from './finding.js';
 import { idleReplicas, staleSentinelEntries } from './replication.js';
-
-export interface Finding {
-  readonly check:
-    | 'connection'
-    | 'version'
-    | 'topology'
-    | 'replication'
-    | 'eviction'
-    | 'permissions'
-    | 'wake-ups'
-    | 'failover'
-    | 'instances';
-  /** With a `warn`, locks work but something is weaker. */
-  readonly status: 'ok' | 'warn' | 'fail';
-  readonly text: string;
-  readonly fix?: string;
-  /** It is no fault of the set-up, and may pass by itself. */
-  readonly passing?: boolean;
-}
 
 export interface Member {
   readonly id: string;

@@ -4,11 +4,12 @@ import { orAfter } from '../core/clock.js';
 import { Log } from '../core/log.js';
 import { DEFAULT_WAIT } from '../core/time-limits.js';
 import { majorityOf } from '../stores/quorum/vote.js';
-import { checkServer, type Checkup, faultOf, type Finding, type Member } from './checkup.js';
+import { checkServer, type Checkup, faultOf, type Member } from './checkup.js';
 import { RedisStore } from '../stores/redis/redis-store.js';
 import { type RedisTarget, resolveTarget } from '../stores/redis/connection/target.js';
 import type { Output } from './commands.js';
 import { isPartOfCluster, type Place, reach, type Where } from './connect.js';
+import type { Finding } from './finding.js';
 import { aligned } from './table.js';
 
 type Examined = Checkup & { readonly address: string };

@@ -4,7 +4,7 @@ import { attachedReplicas } from '../stores/redis/features/replica-check.js';
 import type { Placement } from '../stores/redis/topology/placement.js';
 import type { SentinelPlacement } from '../stores/redis/topology/sentinel.js';
 import { nameOf } from '../stores/redis/topology/topology.js';
-import type { Finding } from './checkup.js';
+import type { Finding } from './finding.js';
 
 /** A replica reports once a second, so one that has not for this many seconds has stopped. */
 const LAG_MAX = 10;
