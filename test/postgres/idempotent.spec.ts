@@ -123,6 +123,12 @@ describe.each(stackNames)('with %s', (name) => {
     );
   }
 
+  it("an error out of a joined call is no rollback if the transaction commits, even with 'rerun'", async () => {
+    const { pay, retry, debits } = await startPayments([Idempotent(keyOf, rerun)]);
+    await db.transaction(() => failureOf(db.transaction(() => pay().then(rollBack))));
+    expect([await retry(), charges, await debits()]).toEqual(['charge-1', 1, 1]);
+  });
+
   it('a savepoint that succeeds in a transaction that is rolled back is not replayed as a success', async () => {
     const { pay, retry, debits } = await startPayments([Idempotent(keyOf)]);
     await failureOf(db.transaction(() => db.transaction(pay, 'savepoint').then(rollBack)));

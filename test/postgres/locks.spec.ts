@@ -1,5 +1,6 @@
 // How long a lock lasts inside a transaction. The harness also checks after each test that nothing is left held.
 import { setImmediate as nextTurn } from 'node:timers/promises';
+import { MikroORM, RequestContext } from '@mikro-orm/core';
 import { Injectable } from '@nestjs/common';
 import { EventEmitter2, EventEmitterModule, OnEvent } from '@nestjs/event-emitter';
 import { Locked, LockLostError, MemoryLockStore } from 'nestjs-locked';
@@ -117,6 +118,18 @@ describe.each(stackNames)('with %s', (name) => {
       expect([seen, await debits()]).toEqual([{ runs: 3, overlaps: 0 }, 3]);
     });
 
+    it('is claimed anew after a call that was refused', async () => {
+      const { locks, key, rivalEnters } = await start();
+      const held = await locks.acquire(key);
+      await db.transaction(async () => {
+        const refused = locks.withLock(key, tokenOf, { wait: 0 });
+        const patient = locks.withLock(key, tokenOf);
+        expect(await failureOf(refused)).toMatchObject({ code: 'LOCK_BUSY' });
+        await held.release();
+        expect([(await patient) > held.token, await rivalEnters()]).toEqual([true, false]);
+      });
+    });
+
     it('joins also as one of several keys', async () => {
       const { locks, key, isFree } = await start();
       await db.transaction(async () => {
@@ -136,6 +149,40 @@ describe.each(stackNames)('with %s', (name) => {
       });
     });
   });
+
+  // Under this driver, transactions that begin side by side inside another overwrite each other's context.
+  if (!name.endsWith('AsyncLocalStorage')) {
+    it("two REQUIRES_NEW side by side in one transaction wait for each other's commit", async () => {
+      const { locks, id, key, debits } = await start();
+      async function debit() {
+        await locks.withLock(key, () => db.debit(id));
+        await db.query('SELECT pg_sleep(0.05)::text');
+      }
+      await db.transaction(() => Promise.all([1, 2].map(() => db.transaction(debit, 'REQUIRES_NEW'))));
+      expect(await debits()).toBe(2);
+    });
+  }
+
+  if (name === 'MikroORM') {
+    it("em.begin() keeps the locks of its own request until em.commit(), and no other's", async () => {
+      const { app, locks, key, rivalEnters, isFree } = await start();
+      const { em } = app.get(MikroORM);
+      const [begun, mayCommit] = [gate(), gate()];
+      const request = RequestContext.create(em, async () => {
+        await em.begin();
+        await locks.withLock(key, () => {});
+        begun.open();
+        await mayCommit;
+        await em.commit();
+      });
+      await begun;
+      await RequestContext.create(em, () => locks.withLock('other', () => {}));
+      const seen = [await rivalEnters(), await isFree('other')];
+      mayCommit.open();
+      await request;
+      expect([seen, await rivalEnters()]).toEqual([[false, true], true]);
+    });
+  }
 
   it('another transaction of the same process does not join the lock', async () => {
     const { locks, key } = await start();

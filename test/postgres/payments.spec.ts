@@ -51,6 +51,8 @@ const world = new World('single');
 let db: Pool;
 let a, b;
 let order = 0;
+/** Which of the page's two versions of the route is called. */
+let prefix: string;
 
 beforeAll(async () => {
   const [postgres, redis] = await Promise.all([
@@ -66,15 +68,18 @@ beforeAll(async () => {
 
   const start = async () => {
     const instance = await world.instance(redis);
-    const serve = async ({ load }, env, files, lock) => {
+    const serve = async ({ load }, file, env, files, lock) => {
       Object.assign(process.env, env);
-      globalThis.app = await load('./payments-app').startPayments(files, lock);
+      globalThis.app = await load(file).startPayments(files, lock);
       return globalThis.app.url;
     };
-    const url = await instance.run(serve, env, files, { ...redis.lockOptions, ttl: '2s' });
+    const url = await instance.run(serve, require.resolve('./payments-app'), env, files, {
+      ...redis.lockOptions,
+      ttl: '2s',
+    });
     const pay = (key = 'first', user = 'ann') =>
       request(url)
-        .post(`/orders/${order}/pay`)
+        .post(`${prefix}/orders/${order}/pay`)
         .set({ Authorization: user, 'Idempotency-Key': `${key}-${order}` })
         .then(({ status, body }) => body.charge ?? status);
     const deliver = () =>
@@ -89,6 +94,7 @@ beforeAll(async () => {
 afterAll(() => world.end());
 
 beforeEach(async () => {
+  prefix = '';
   Object.assign(provider, { answers: new Map(), calls: 0, acts: 0, beforeAnswer() {} });
   await db.query("INSERT INTO orders VALUES ($1, 'ann', 500)", [++order]);
 });
@@ -99,42 +105,63 @@ async function expectOneChargeAndOneCommit() {
   expect([provider.acts, rows]).toEqual([1, [{ charge_id: 'charge-1', amount: 500 }]]);
 }
 
-it('retries and second clicks make one call to the provider, and all get its charge', async () => {
-  const answers = await Promise.all(range(20).map((n) => (n % 2 ? a : b).pay(`click-${n % 5}`)));
-  expect([answers, provider.calls]).toEqual([range(20).map(() => 'charge-1'), 1]);
-  expect(await a.pay('click-0', 'bob')).toBe(404);
-  await expectOneChargeAndOneCommit();
+describe.each([
+  ['with pg', ''],
+  ['with @Transactional', '/transactional'],
+])('%s', (_, path) => {
+  beforeEach(() => void (prefix = path));
+
+  it('retries and second clicks make one call to the provider, and all get its charge', async () => {
+    const answers = await Promise.all(range(20).map((n) => (n % 2 ? a : b).pay(`click-${n % 5}`)));
+    expect([answers, provider.calls]).toEqual([range(20).map(() => 'charge-1'), 1]);
+    expect(await a.pay('click-0', 'bob')).toBe(404);
+    await expectOneChargeAndOneCommit();
+  });
+
+  it.each([
+    ['a retry', 'first'],
+    ['a second click', 'second'],
+  ])('an instance frozen while the provider charges, and %s: one charge, one commit', async (_, key) => {
+    const frozen = gate();
+    provider.beforeAnswer = () => (a.pause(), frozen.open());
+    const first = a.pay();
+    await frozen.opened;
+    expect(await b.pay(key)).toBe('charge-1');
+    a.resume();
+    expect([await first, provider.calls]).toEqual([503, 2]);
+    expect(await a.pay()).toBe('charge-1');
+    await expectOneChargeAndOneCommit();
+  });
+
+  it('an instance frozen inside its transaction holds nobody up for long: one charge, one commit', async () => {
+    const blocker = await db.connect();
+    await blocker.query('BEGIN; LOCK TABLE ledger');
+    const first = a.pay();
+    const blocked = "SELECT FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND query LIKE 'INSERT%'";
+    await until(async () => (await db.query(blocked)).rowCount, 'the transaction to reach the ledger');
+    a.pause();
+    await blocker.query('COMMIT');
+    blocker.release();
+
+    expect(await b.pay()).toBe(503);
+    await until(async () => (await b.pay()) === 'charge-1', 'PostgreSQL to end the transaction');
+    a.resume();
+    expect([await first, await a.pay()]).toEqual([500, 'charge-1']);
+    await expectOneChargeAndOneCommit();
+  });
 });
 
-it.each([
-  ['a retry', 'first'],
-  ['a second click', 'second'],
-])('an instance frozen while the provider charges, and %s: one charge, one commit', async (_, key) => {
-  const frozen = gate();
-  provider.beforeAnswer = () => (a.pause(), frozen.open());
-  const first = a.pay();
-  await frozen.opened;
-  expect(await b.pay(key)).toBe('charge-1');
-  a.resume();
-  expect([await first, provider.calls]).toEqual([503, 2]);
-  expect(await a.pay()).toBe('charge-1');
-  await expectOneChargeAndOneCommit();
-});
-
-it('an instance frozen inside its transaction holds nobody up for long: one charge, one commit', async () => {
-  const blocker = await db.connect();
-  await blocker.query('BEGIN; LOCK TABLE ledger');
-  const first = a.pay();
-  const blocked = "SELECT FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND query LIKE 'INSERT%'";
-  await until(async () => (await db.query(blocked)).rowCount, 'the transaction to reach the ledger');
-  a.pause();
-  await blocker.query('COMMIT');
-  blocker.release();
-
-  expect(await b.pay()).toBe(503);
-  await until(async () => (await b.pay()) === 'charge-1', 'PostgreSQL to end the transaction');
-  a.resume();
-  expect([await first, await a.pay()]).toEqual([500, 'charge-1']);
+it("two payments for one order in a caller's transaction: one charge, one commit", async () => {
+  const payTwice = ({ load }, id) =>
+    load('typeorm-transactional').runInTransaction(async () => {
+      const { checkout } = globalThis.app;
+      return [await checkout.pay(id, 'ann'), await checkout.pay(id, 'ann')];
+    });
+  expect([await a.run(payTwice, order), await b.pay(), provider.calls]).toEqual([
+    ['charge-1', 'charge-1'],
+    'charge-1',
+    1,
+  ]);
   await expectOneChargeAndOneCommit();
 });
 

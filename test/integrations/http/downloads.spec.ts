@@ -1,8 +1,8 @@
 import { once } from 'node:events';
-import { PassThrough } from 'node:stream';
+import { PassThrough, Readable } from 'node:stream';
 import { text } from 'node:stream/consumers';
 import { Controller, Get, Res, StreamableFile } from '@nestjs/common';
-import { Locked } from 'nestjs-locked';
+import { Locked, LockService } from 'nestjs-locked';
 import { eventually, platforms, startApp, useRedis } from '../../nest/harness';
 
 const redis = useRedis();
@@ -11,10 +11,18 @@ describe.each(platforms)('on %s', (platform) => {
   describe.each([
     ['pipes to @Res()', '/piped'],
     ['returns a StreamableFile', '/file'],
+    ...(platform === 'fastify'
+      ? [
+          ["returns Node's stream", '/stream'],
+          ["returns the web's stream", '/web'],
+        ]
+      : []),
   ])('a route with three places that %s', (_, path) => {
     async function start() {
       const exports: PassThrough[] = [];
+      const signals: AbortSignal[] = [];
       function startExport() {
+        signals.push(started.app.get(LockService).current().signal);
         const stream = new PassThrough();
         stream.write('first,');
         exports.push(stream);
@@ -32,14 +40,24 @@ describe.each(platforms)('on %s', (platform) => {
         async file() {
           return new StreamableFile(startExport());
         }
+        @Get('stream')
+        @Locked('export', { limit: 3, wait: '30s' })
+        async stream() {
+          return startExport();
+        }
+        @Get('web')
+        @Locked('export', { limit: 3, wait: '30s' })
+        async web() {
+          return Readable.toWeb(startExport());
+        }
       }
       const started = await startApp({ platform, lock: redis.options, controllers: [Exports] });
       const download = async () => (await once(started.connect('GET', path).client, 'response'))[0];
-      return { ...started, exports, download };
+      return { ...started, exports, signals, download };
     }
 
     it('sends three of twelve downloads at a time', async () => {
-      const { exports, download, reaches } = await start();
+      const { exports, signals, download, reaches } = await start();
       const bodies = Promise.all(Array.from({ length: 12 }, () => download().then(text)));
       for (let ended = 0; ended < 12; ended += 3) {
         await eventually(() => expect(exports.length).toBeGreaterThanOrEqual(ended + 3));
@@ -49,16 +67,33 @@ describe.each(platforms)('on %s', (platform) => {
       }
       expect(await bodies).toEqual(Array(12).fill('first,last'));
       await reaches('export', 0);
+      expect(signals.filter(({ aborted }) => aborted)).toEqual([]);
     });
 
-    it('frees the place of a client that leaves', async () => {
-      const { download, reaches, isFree } = await start();
+    it('fires the signal of a client that leaves, and frees its place', async () => {
+      const { download, signals, reaches, isFree } = await start();
       const response = await download();
       await once(response, 'data');
       expect(await isFree('export')).toBe(false);
       response.destroy();
       await reaches('export', 0);
+      expect(signals[0].aborted).toBe(true);
     });
+  });
+
+  it('a StreamableFile of a buffer keeps no lock for a client that is slow to read', async () => {
+    @Controller()
+    class Exports {
+      @Get()
+      @Locked('export')
+      async file() {
+        return new StreamableFile(Buffer.alloc(32_000_000));
+      }
+    }
+    const { connect, isFree } = await startApp({ platform, lock: redis.options, controllers: [Exports] });
+    const [response] = await once(connect('GET', '/').client, 'response');
+    response.on('error', () => {});
+    expect(await isFree('export')).toBe(true);
   });
 
   it('a StreamableFile whose stream fails frees its lock', async () => {

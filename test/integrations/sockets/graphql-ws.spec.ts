@@ -35,7 +35,7 @@ describe.each([
     { context: ({ req, extra }) => ({ req: req ?? extra.request }) },
   ],
 ])('over graphql-ws, with %s', (_, options) => {
-  async function start() {
+  async function start(setup?: (app) => unknown) {
     const graphql = GraphQLModule.forRoot({
       driver: ApolloDriver,
       autoSchemaFile: true,
@@ -43,7 +43,7 @@ describe.each([
       subscriptions: { 'graphql-ws': true },
       ...options,
     });
-    const { url, http } = await startApp({ imports: [graphql], providers: [Shop] });
+    const { url, http } = await startApp({ imports: [graphql], providers: [Shop], setup });
     const answerOf = ({ data, errors }: any) => errors?.[0].extensions.code ?? Object.values(data)[0];
     async function overSocket(query: string, headers = {}) {
       class WithHeaders extends WebSocket {
@@ -68,6 +68,14 @@ describe.each([
     const tenants = ['acme', 'zenith'].map((name) => overSocket('{ tenant }', { 'X-Tenant': name }));
     expect(await Promise.all(tenants)).toEqual(['tenant:acme', 'tenant:zenith']);
     expect([await overSocket('{ tenant }'), complaints()]).toEqual(['BAD_REQUEST', []]);
+  });
+
+  it.each([
+    [true, 'address:192.0.2.1'],
+    [false, 'address:127.0.0.1'],
+  ])("{ip} follows Express's `trust proxy` setting of %s", async (trusted, key) => {
+    const { overSocket } = await start((app) => app.set('trust proxy', trusted));
+    expect(await overSocket('{ address }', { 'X-Forwarded-For': '192.0.2.1' })).toBe(key);
   });
 
   it('a client has one limit, over the socket and over HTTP', async () => {
