@@ -34,21 +34,36 @@ scenario('after a pause, no instance starts a call until it ends', QUEUED, async
     expect(at - pausedAt).toBeGreaterThan(1490);
 });
 
-scenario(
-  "a killed process's holder and waiters hold the rest up for one lease",
-  ['single', 'cluster'],
-  async (world) => {
-    const { a, b, reaches } = await two(world);
+scenario('a killed holder holds the rest up for one lease', ['single', 'cluster'], async (world) => {
+  const { a, b, reaches } = await two(world);
+  const options = { concurrency: 4, weight: 3 };
+  await a.run(stay, world.key, options);
+  await reaches('pace-places', 3);
+  const next = b.run(startTime, world.key, options);
+  await reaches('pace-places', 4, 1);
+  await a.kill();
+  const killedAt = now();
+  expect((await next) - killedAt).toBeLessThan(TTL + SLACK);
+});
+
+// As in a lock's queue, the turn may pass to one more of a dead instance's waiters before they are all dropped.
+for (const [name, waiters, leases] of [
+  ['a killed waiter holds the rest up for one lease', 1, 1],
+  ['ten killed waiters hold the rest up for two leases at most', 10, 2],
+] as const)
+  scenario(name, ['single'], async (world) => {
+    const { a, b, locks, reaches } = await two(world);
     const options = { concurrency: 4, weight: 3 };
-    for (let call = 0; call < 4; call++) await a.run(stay, world.key, options);
-    await reaches('pace', 1, 2);
+    const running = await locks.acquire(`pace-places:${world.key}`, { ttl: '1m' });
+    for (let call = 0; call < waiters; call++) await a.run(stay, world.key, options);
+    await reaches('pace', 1, waiters - 1);
     const next = b.run(startTime, world.key, options);
-    await reaches('pace', 1, 3);
+    await reaches('pace', 1, waiters);
     await a.kill();
     const killedAt = now();
-    expect((await next) - killedAt).toBeLessThan(TTL + SLACK);
-  },
-);
+    await running.release();
+    expect((await next) - killedAt).toBeLessThan(leases * TTL + SLACK);
+  });
 
 scenario('a caller that gives up uses nothing', ['single', 'cluster'], async (world) => {
   const { a, b, reaches } = await two(world);

@@ -27,11 +27,16 @@ export class Provider {
     return 200;
   }
 
-  /** How much of the tighter limit it got. The first window is left out, since that starts with a full allowance. */
+  /**
+   * How much of the tighter limit it got, if all calls cost the same. Calls come in bursts, so this compares each with
+   * the call at the same point of a later burst.
+   */
   get share(): number {
-    const [first, last] = [this.served[0].at, this.served.at(-1).at];
-    const later = this.served.filter(({ at }) => at >= first + this.per);
-    const tokens = later.reduce((total, call) => total + call.tokens, 0);
-    return Math.max(later.length / 60, tokens / 40_000) / ((last - first) / this.per);
+    const { served, per } = this;
+    const burst = served.filter(({ at }) => at < served[0].at + per).length;
+    const apart = burst * Math.floor((served.length - 1) / burst);
+    const spans = served.slice(apart).map(({ at }, index) => at - served[index].at);
+    const callsPerWindow = (apart * per * spans.length) / spans.reduce((total, span) => total + span);
+    return callsPerWindow / Math.min(60, 40_000 / served[0].tokens);
   }
 }

@@ -59,7 +59,11 @@ class TurnWait {
         const claims = Array<string>(terms.weight).fill(paceNames.places(key));
         places = await this.acquire(claims, terms.settings.limit, terms.label, atGate);
         const counts = await this.countWhenAllowed(either(atGate, places.cancellation)!);
-        return new HeldTurn(manager, key, terms, places, counts);
+        const turn = new HeldTurn(manager, key, terms, places, counts);
+        // A process that was blocked reads its answer before any timer can say that its leases have ended.
+        if (!places.loss) return turn;
+        turn.takeBack();
+        throw places.loss;
       } catch (error) {
         void places?.release();
         // The work has not started, so a call whose gate or places were lost only has to queue again.

@@ -66,7 +66,7 @@ export class HeldTurn {
     if (awaiting.length > 0) setImmediate(() => awaiting.forEach((count) => count.keep()));
   }
 
-  /** For a call that was refused after all, so that its work never started. */
+  /** For a call whose work does not start after all. */
   takeBack(): void {
     for (const count of this.counts) count.takeBack();
   }

@@ -36,8 +36,8 @@ class Window {
   count({ id, limit, cost, blockFor }: RateRequest, time: number, adds: boolean): RateVerdict {
     this.forget(time);
     const [blocked, known] = [this.blockEnd > time, cost > 0 && this.calls.has(id)];
-    const surplus = this.used() + Math.max(cost, 1) - limit;
-    const allowed = known ? this.used() <= limit : !blocked && (cost === 0 || surplus <= 0);
+    const surplus = this.used() + (known ? 0 : Math.max(cost, 1)) - limit;
+    const allowed = known ? surplus <= 0 : !blocked && (cost === 0 || surplus <= 0);
     if (allowed && adds && !known && cost > 0) this.add(id, cost, time);
     const blocks = !allowed && !blocked && blockFor;
     if (blocks) this.block(blockFor, time);

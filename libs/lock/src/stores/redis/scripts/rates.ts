@@ -211,7 +211,9 @@ function actions.count(key, id, per, limit, cost, blockFor)
   local surplus, blocked = used + math.max(cost, 1) - limit, window.blockEnd > micros
   if cost > 0 and (surplus > 0 or blocked) then
     -- A call that has been counted already needs no more room.
-    if used > limit or not countedAt(window, id) then verdict = REFUSED end
+    local known = countedAt(window, id)
+    if known then surplus = used - limit end
+    if surplus > 0 or not known then verdict = REFUSED end
   elseif blocked then
     verdict = REFUSED
   elseif cost > 0 and not refused and add(window, id, cost, micros) then
