@@ -1,7 +1,7 @@
 import { Controller, Post } from '@nestjs/common';
 import { Idempotent } from 'nestjs-locked';
 import { startApp, useRedis } from '../nest/harness';
-import { run } from '../recovery/command-line';
+import { launch, main, run } from '../recovery/command-line';
 
 const redis = useRedis();
 
@@ -46,6 +46,15 @@ it('`results` lists keys, statuses and time left, and no body, without KEYS', as
   ]);
   expect([none.code, JSON.parse(none.out)]).toEqual([0, []]);
   expect(await redis.server.info('commandstats')).not.toHaveProperty('cmdstat_keys');
+});
+
+it('`results` ends quietly when its reader has had enough, as `head` does', async () => {
+  const { locks } = await start();
+  await Promise.all(Array.from({ length: 300 }, (_, n) => locks.idempotent(`${n}`.padEnd(900), () => n)));
+  const args = [main, 'results', '--url', redis.server.url, '--prefix', redis.options.prefix];
+  const { child, ended } = launch(process.execPath, args);
+  child.stdout.once('data', () => child.stdout.destroy());
+  expect(await ended).toMatchObject({ code: 0, err: '' });
 });
 
 it('`forget` lets one request run again, and fails if there is no such result', async () => {

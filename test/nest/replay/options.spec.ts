@@ -16,7 +16,7 @@ import {
 } from '@nestjs/common';
 import { DocumentBuilder, SwaggerModule } from '@nestjs/swagger';
 import { Idempotent, Locked, RateLimited } from 'nestjs-locked';
-import { catchError, of, throwError } from 'rxjs';
+import { catchError, of, retry, throwError } from 'rxjs';
 import {
   eventually,
   failureOf,
@@ -76,6 +76,12 @@ class Routes {
   })
   @Idempotent(KEY, { keepIf: below500 })
   mapped() {
+    return work();
+  }
+  @Post('retried')
+  @UseInterceptors({ intercept: (_, next) => next.handle().pipe(retry(1)) })
+  @Idempotent(KEY, { keepIf: below500, wait: '4s' })
+  retried() {
     return work();
   }
   @Post('own-status')
@@ -162,6 +168,11 @@ describe.each(platforms)('on %s', (platform) => {
       await post('/optional', 'x'.repeat(2000)).expect(400);
     });
 
+    it('asks nothing of the user of a request that has no key', async () => {
+      const { http } = await start();
+      await http.post('/optional').expect(201, { run: 1 });
+    });
+
     it('never drops the protection of a request that has a key, because its user is missing', async () => {
       const { http } = await start();
       for (const _ of [1, 2]) await http.post('/optional').set('Idempotency-Key', 'k');
@@ -201,6 +212,14 @@ describe.each(platforms)('on %s', (platform) => {
       const { text } = await post('/mapped').expect(402);
       await post('/mapped').expect(402, text).expect(REPLAYED, 'true');
       expect(runs).toBe(1);
+    });
+
+    it("lets an interceptor's second try run after an error that it does not keep, and after no other", async () => {
+      const { post } = await start();
+      during = () => runs === 1 && failWith(503)();
+      for (const _ of [1, 2]) await post('/retried').expect(201, { run: 2 });
+      during = failWith(402);
+      for (const _ of [1, 2]) await post('/retried', 'other').expect(402, /run 3/);
     });
 
     it('judges what a handler sends through @Res()', async () => {

@@ -41,7 +41,8 @@ async function work() {
 @UseGuards(signIn)
 class Routes {
   @Post('observable')
-  @Idempotent('order:{body.id}', { shared: true })
+  // Less than the 5 s for which a first run would wait for a response that never comes.
+  @Idempotent('order:{body.id}', { wait: '4s' })
   observable(@Body() _order: object): Observable<object> {
     return defer(work);
   }
@@ -92,14 +93,14 @@ async function instance(platform: (typeof platforms)[number], setup?: (app) => u
 
 describe.each(platforms)('on %s', (platform) => {
   it('a route that returns an Observable gives its first result to a client that left and came back', async () => {
-    const { connect, post } = await instance(platform);
+    const { connect, http } = await instance(platform);
     const finish = gate();
     during = () => finish;
     const first = connect('POST', '/observable', { id: 7 });
     await eventually(() => expect(runs).toBe(1));
     await first.leave();
     finish.open();
-    await post('/observable').send({ id: 7 }).expect(201, { run: 1 });
+    await http.post('/observable').send({ id: 7 }).expect(201, { run: 1 });
   });
 
   it("a fingerprint of one's own does not let a key pay for another order's URL", async () => {

@@ -1,6 +1,6 @@
 import { subscribe, unsubscribe } from 'node:diagnostics_channel';
+import { serialize } from 'node:v8';
 import { LockService } from 'nestjs-locked';
-import { encodeResult } from '../../../libs/lock/src/recipes/idempotent/kept-result';
 import { gate, range } from '../../contract/helpers';
 import { outcome, PATIENT, scenario, until, World } from '../../faults/harness';
 import { startRoute } from '../../support/servers';
@@ -129,9 +129,8 @@ for (const policy of ['noeviction', 'volatile-lru']) {
       expect([await first, await duplicate]).toEqual(['first', 'first']);
       expect(await b.idempotent('earlier', () => 'again')).toBe('kept');
       // What a runner that has lost its lock would save.
-      await a.manager
-        .results()
-        .save('stale', { id: 'run', fingerprint: '-', body: encodeResult({ value: 'late' }) }, 60_000, true);
+      const body = serialize({ value: 'late' }).toString('base64');
+      await a.manager.results().save('stale', { id: 'run', fingerprint: '-', body }, 60_000, true);
       expect(await b.idempotent('stale', () => 'again')).toBe('late');
       const work = jest.fn();
       expect(await outcome(b.idempotent('new', work, { wait: 0 }))).toBe('LOCK_UNAVAILABLE');

@@ -7,6 +7,8 @@ import { type ListedResult, resultsOf } from '../recipes/idempotent/results.js';
 
 /** Prints each result as it is found, since there may be millions. */
 export async function printResults(locks: LockService, start: string, json: boolean): Promise<void> {
+  // A reader such as `head` closes the pipe when it has had enough.
+  process.stdout.on('error', ({ code }: NodeJS.ErrnoException) => process.exit(code === 'EPIPE' ? 0 : 1));
   let count = 0;
   for await (const result of locks.listResults(start)) {
     const first = count++ === 0;
