@@ -15,7 +15,7 @@ function prepare(context, url: string, terms) {
   context.queue = (number: number) => {
     const work = async (turn) => {
       const at = now();
-      await sleep((number * 7) % 5);
+      await sleep((number * 3) % 7);
       await get(`/${number}`);
       await turn.settle({ tokens: 700 });
       return { at, number };

@@ -44,7 +44,7 @@ it.each([
         'llm',
         async (turn) => {
           order.push(number);
-          await sleep((number * 7) % 5);
+          await sleep((number * 3) % 7);
           await provider.serve(number, tokens);
           await turn.settle({ tokens });
         },
