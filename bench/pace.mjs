@@ -50,7 +50,9 @@ async function paced(workers, seconds, { terms, callers, hold }) {
 const load = (name, title, settings, seconds) => ({
   name,
   title,
-  note: 'A call has moved by the difference between its place in the order of asking and in the order of starting.',
+  note:
+    'A call has moved by the difference between its place in the order of asking and in the order of starting. ' +
+    "Bottleneck's `heartbeatInterval` is 100 ms, since with its default it refills only every 5 s.",
   topology: 'single',
   worker: 'pace',
   processes: 2,

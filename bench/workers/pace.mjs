@@ -25,7 +25,14 @@ const pacers = {
         reservoirRefreshAmount: limit,
         reservoirRefreshInterval: 1000,
       };
-      const limiter = new Bottleneck({ id, connection, maxConcurrent: concurrency, ...reservoir });
+      // Its reservoir is refilled only on a heartbeat or a request, and by default it would idle for up to 5 s.
+      const limiter = new Bottleneck({
+        id,
+        connection,
+        heartbeatInterval: 100,
+        maxConcurrent: concurrency,
+        ...reservoir,
+      });
       await limiter.ready();
       return (work) => limiter.schedule(work);
     };
