@@ -524,3 +524,25 @@ it('an application with no global interceptor gets none from us', async () => {
   expect(await isIntercepted((app) => app.useGlobalInterceptors(transaction))).toBe(true);
   expect(await isIntercepted(() => {})).toBe(false);
 });
+
+it("a lock lasts until an interceptor's commit, although a timeout around that has answered", async () => {
+  const [working, finish, committing, mayCommit] = [gate(), gate(), gate(), gate()];
+  during = () => (working.open(), finish);
+  commit = () => (committing.open(), mayCommit);
+  @Controller()
+  class Wallets {
+    @Post()
+    @UseInterceptors({ intercept: (_, next) => race(next.handle(), working.then(refuse)) }, transaction)
+    @Locked('wallet')
+    async debit() {
+      return work();
+    }
+  }
+  const { http, isFree, reaches } = await startApp({ controllers: [Wallets] });
+  await http.post('/').expect(500);
+  finish.open();
+  await committing;
+  expect(await isFree('wallet')).toBe(false);
+  mayCommit.open();
+  await reaches('wallet', 0);
+});

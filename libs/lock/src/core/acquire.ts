@@ -9,7 +9,7 @@ import { HeldLock } from './held-lock.js';
 import type { Note } from './note.js';
 import type { Settings } from './options.js';
 import { type Entry, inTime, type Joiner, leaveAll } from './reentry.js';
-import { awaitedBy, type Transaction } from './transaction.js';
+import { awaitedBy, type Transaction, visible } from './transaction.js';
 import type { SharedClaim } from './transaction-claims.js';
 import { Waiter } from './wait-queue.js';
 
@@ -31,6 +31,8 @@ export interface LockRequest {
   readonly freesOnUnsubscribe?: boolean;
   /** The work may write to a database, so `settings.untilCommit` applies. */
   readonly writes?: boolean;
+  /** An event's listener inherits the async context of a transaction that need not wait for it, so it joins no lock. */
+  readonly listens?: boolean;
   /** The decorator that makes the call. */
   readonly policy?: object;
 }
@@ -113,7 +115,8 @@ export class LockCall {
 
   private take(key: string, waitEnd: number): Promise<Entry> {
     const { table, deadline, request, transactions } = this;
-    const joiner = { deadline, waitEnd, transactions, onQueued: (): void => this.announceWait() };
+    const readable = visible(transactions).filter(({ outerCode }) => outerCode || !request.listens);
+    const joiner = { deadline, waitEnd, transactions: readable, onQueued: (): void => this.announceWait() };
     this.cancellation?.throwIfCancelled();
     if (request.adopts) return adoptKey(table, this.waiter(key, `${request.adopts}/${this.id}`));
     const own = this.joinable(key);

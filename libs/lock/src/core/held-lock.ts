@@ -49,8 +49,7 @@ export class HeldLock implements Lock, LossListener {
     this.#keys = keys;
     this.#entries = entries;
     this.#label = label;
-    for (const { lease } of entries)
-      lease.listeners = lease.listeners.length > 0 ? [...lease.listeners, this] : [this];
+    for (const { lease } of entries) lease.listeners.add(this);
   }
 
   /** The locks that the present call chain holds through `table`, innermost first. */
@@ -204,7 +203,7 @@ export class HeldLock implements Lock, LossListener {
     this.publish('released', { held: time - this.#since, error: this.#loss });
     for (const { lease } of this.#entries) {
       // The last listener stays, to hear if the release finds the lease gone.
-      if (lease.listeners.length > 1) lease.listeners = lease.listeners.filter((each) => each !== this);
+      if (lease.listeners.size > 1) lease.listeners.delete(this);
     }
   }
 

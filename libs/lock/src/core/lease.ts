@@ -57,7 +57,7 @@ export class Lease implements Grant, Task, Indexed {
   awaitsCommit = false;
   /** Why it was lost. */
   loss: Error | undefined = undefined;
-  listeners: readonly LossListener[] = [];
+  readonly listeners = new Set<LossListener>();
   place = -1;
   due = Infinity;
   slot = -1;

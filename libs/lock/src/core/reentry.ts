@@ -2,13 +2,13 @@ import { Sleeper } from './clock.js';
 import type { Deadline } from './deadline.js';
 import { LockBusyError } from './errors.js';
 import type { Lease } from './lease.js';
-import { allEnded, stillOpen, type Transaction } from './transaction.js';
+import { allEnded, stillOpen, type Transaction, visible } from './transaction.js';
 
 /** A call that waits for its turn under a lease that this instance has, or is about to have. */
 export interface Joiner {
   readonly deadline: Deadline;
   readonly waitEnd: number;
-  /** The transactions that it is inside. */
+  /** The transactions whose writes it can read. */
   readonly transactions: readonly Transaction[];
   onQueued(): void;
 }
@@ -45,32 +45,28 @@ export class Entry {
   }
 
   async reenter(joiner: Joiner): Promise<Entry> {
-    const { deadline, waitEnd, transactions } = joiner;
-    const turns = (this.turns ??= new Set());
-    const turn = new Sleeper();
     this.count(1);
-    turns.add(turn);
     try {
-      if (turns.size > 1) {
-        const called = turn.until(waitEnd);
-        joiner.onQueued();
-        await deadline.race(called);
+      for (;;) {
+        const entry = await this.takeTurn(joiner);
+        // The joiner cannot read what another transaction has written until that has committed.
+        const others = stillOpen(this.uncommitted ?? []).filter(
+          (each) => !joiner.transactions.includes(each),
+        );
+        if (others.length === 0) return entry;
+        // That transaction may need another turn before it can commit.
+        void entry.leave();
+        if (!(await inTime(allEnded(others), joiner))) throw this.busy();
       }
-      if (first(turns) !== turn) throw this.busy();
-      // The joiner cannot read what another transaction has written until that has committed.
-      const others = stillOpen(this.uncommitted ?? []).filter((each) => !transactions.includes(each));
-      if (others.length > 0 && !(await inTime(allEnded(others), joiner))) throw this.busy();
-      return new Entry(this.lease, this);
-    } catch (error) {
-      void this.endTurn(turn);
-      throw error;
+    } finally {
+      void this.leave();
     }
   }
 
   /** Keeps the lease for `transactions` after this entry has left. Gives the function that lets it go. */
   keepFor(transactions: readonly Transaction[]): () => Promise<boolean> {
     const { outer = this } = this;
-    outer.uncommitted = [...new Set([...stillOpen(outer.uncommitted ?? []), ...transactions])];
+    outer.uncommitted = [...new Set([...stillOpen(outer.uncommitted ?? []), ...visible(transactions)])];
     let root = outer;
     while (root.outer) root = root.outer;
     root.keepers++;
@@ -86,6 +82,25 @@ export class Entry {
     this.count(-1);
     if (this.users > 0) return Promise.resolve(this.lease.checkNotLost());
     return this.outer ? this.outer.endTurn(first(this.outer.turns!)!) : this.lease.release();
+  }
+
+  private async takeTurn({ deadline, waitEnd, onQueued }: Joiner): Promise<Entry> {
+    const turns = (this.turns ??= new Set());
+    const turn = new Sleeper();
+    this.count(1);
+    turns.add(turn);
+    try {
+      if (turns.size > 1) {
+        const called = turn.until(waitEnd);
+        onQueued();
+        await deadline.race(called);
+      }
+      if (first(turns) !== turn) throw this.busy();
+      return new Entry(this.lease, this);
+    } catch (error) {
+      void this.endTurn(turn);
+      throw error;
+    }
   }
 
   private count(change: number): void {

@@ -33,6 +33,8 @@ export class Transaction {
   readonly order = ++Transaction.count;
   readonly ended: Promise<Outcome>;
   open = true;
+  /** It has a connection of its own, as with REQUIRES_NEW, and so cannot read what those around it have written. */
+  separate = false;
   private announce!: (outcome: Outcome) => void;
   private readonly kept: Kept[] = [];
 
@@ -129,6 +131,12 @@ export class Transactions {
 
 function isOuterCodeOf(policy: object, { outerCode }: Transaction): boolean {
   return outerCode?.policies.includes(policy) === true;
+}
+
+/** Of the transactions around some code, those in which it reads and writes. */
+export function visible(transactions: readonly Transaction[]): Transaction[] {
+  const from = transactions.findLastIndex(({ separate }) => separate);
+  return transactions.filter(({ outerCode }, at) => at >= from || outerCode);
 }
 
 export function stillOpen(transactions: readonly Transaction[]): Transaction[] {

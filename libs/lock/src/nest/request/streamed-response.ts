@@ -14,11 +14,16 @@ export function holdWhileStreaming(
 ): void {
   if (!(ownResponse ? !raw.writableEnded : isStreamedBody(value))) return;
   const ended = new Promise<void>((resolve) => {
-    finished(raw, (cause) => {
+    const end = (cause?: Error | null): void => {
+      for (const stopWatching of watches) stopWatching();
       // The signal stops whatever feeds the stream, before the next holder enters.
       if (cause) lock.interrupt(new LockLostError(lock.key, new Error('its client has left', { cause })));
       resolve();
-    });
+    };
+    const watches = [finished(raw, end)];
+    // A pipelined response that waits behind another has no socket yet, and would never hear it close.
+    if (!raw.socket)
+      watches.push(finished(raw.req.socket, () => end(new Error('the connection has closed'))));
   });
   lock.outlast(ended);
 }

@@ -12,6 +12,7 @@ export function watchTransactionHost(manager: LockManager, host: TransactionHost
   host.withTransaction = (...args) => {
     if (!opensTransaction(host, args[0])) return withTransaction(...args);
     const transaction = manager.transactions.begin();
+    transaction.separate = args[0] === 'REQUIRES_NEW' && host.isTransactionActive();
     return transaction
       .within(async () => withTransaction(...args))
       .then(

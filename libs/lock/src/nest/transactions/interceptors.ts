@@ -35,7 +35,7 @@ class CommitInterceptor {
   };
 }
 
-/** Goes before each list of other people's interceptors. Call it before Nest reads them. */
+/** Call it before Nest reads them. */
 export function watchInterceptors(
   manager: LockManager,
   types: { prototype: object }[],
@@ -51,7 +51,9 @@ export function watchInterceptors(
       .filter((method) => awaitCommit(policiesOf(method)));
     for (const target of [type, ...methods]) {
       const others = interceptorsOf(target).filter((each) => !(each instanceof CommitInterceptor));
-      if (!others.every(isLockInterceptor)) setInterceptors(target, [ours, ...others]);
+      // Before each, or a timeout would end the watch on a transaction inside it.
+      const watched = others.flatMap((each) => (isLockInterceptor(each) ? [each] : [ours, each]));
+      if (watched.length > others.length) setInterceptors(target, watched);
     }
   }
   // Any interceptor slows every route. So ours has no `intercept`, and Nest skips it, unless another is added.

@@ -2,13 +2,16 @@
 import { Alarm } from '../../core/clock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { RETRY_LATER } from '../../core/time-limits.js';
-import { Transaction } from '../../core/transaction.js';
+import { type Outcome, Transaction } from '../../core/transaction.js';
 
 /** The driver's transaction: Knex's in version 6, and Kysely's in 7. */
 interface DriverTransaction {
+  readonly savepointName?: string;
+  readonly isCommitted?: boolean;
   readonly isRolledBack?: boolean;
   readonly parentTransaction?: DriverTransaction;
   readonly executionPromise?: Promise<unknown>;
+  isCompleted?(): boolean;
   on?(event: 'query', listener: (query: { sql: string }) => void): void;
 }
 
@@ -33,12 +36,18 @@ class Marker {
   constructor(readonly transaction: Transaction) {}
 }
 
+function markersOf(em: EntityManager): Transaction[] {
+  const markers = [...em.getEventManager().getSubscribers()].filter((each) => each instanceof Marker);
+  return markers.map(({ transaction }) => transaction);
+}
+
 export function watchMikroOrm(manager: LockManager, root: EntityManager): void {
   const transactions = new WeakMap<DriverTransaction, Transaction>();
 
   root.getEventManager().registerSubscriber({
     afterTransactionStart({ em, transaction: driver }: TransactionEvent) {
       const transaction = manager.transactions.begin();
+      transaction.separate = !driver.savepointName && markersOf(em).some(({ open }) => open);
       transactions.set(driver, transaction);
       // After `em.begin()` the event manager is still the one that all requests share.
       if (em.getEventManager() !== root.getEventManager())
@@ -46,13 +55,15 @@ export function watchMikroOrm(manager: LockManager, root: EntityManager): void {
     },
     beforeTransactionCommit({ transaction: driver }: TransactionEvent) {
       const transaction = transactions.get(driver);
-      if (transaction && 'isRolledBack' in driver) watchForSilentRollback(driver, transaction);
+      if (transaction) watchCommit(driver, transaction);
     },
     afterTransactionCommit: (event: TransactionEvent) =>
       transactions.get(event.transaction)?.end('committed'),
     // Not the event after it, which never comes if the connection is dead.
-    beforeTransactionRollback: (event: TransactionEvent) =>
-      transactions.get(event.transaction)?.end('failed'),
+    async beforeTransactionRollback({ transaction: driver }: TransactionEvent) {
+      const commitWasSent = driver.isCommitted ?? driver.isCompleted?.();
+      await transactions.get(driver)?.end(commitWasSent ? await outcomeOfCommit(driver) : 'failed');
+    },
   });
 
   /** A driver's transaction and, in version 6, those that it is a savepoint of. */
@@ -67,11 +78,7 @@ export function watchMikroOrm(manager: LockManager, root: EntityManager): void {
 
   manager.transactions.addSource(() => {
     const em = root.getContext(false);
-    const markers = [...em.getEventManager().getSubscribers()].filter((each) => each instanceof Marker);
-    return new Set([
-      ...markers.map(({ transaction }) => transaction),
-      ...withParents(em.getTransactionContext()),
-    ]);
+    return new Set([...markersOf(em), ...withParents(em.getTransactionContext())]);
   });
 }
 
@@ -86,10 +93,22 @@ function knexSavepoint(driver: DriverTransaction): Transaction {
 }
 
 /** Version 7 has no event for a commit that the database answers with a rollback. */
-function watchForSilentRollback(driver: DriverTransaction, transaction: Transaction): void {
+function watchCommit(driver: DriverTransaction, transaction: Transaction): void {
+  if (!('isRolledBack' in driver)) return;
   const check = new Alarm(() => {
     if (driver.isRolledBack) void transaction.end('failed');
     else check.in(RETRY_LATER);
   }, false).in(RETRY_LATER);
   void transaction.ended.then(() => check.clear());
+}
+
+/** MikroORM also announces a rollback when another subscriber throws after the commit. */
+async function outcomeOfCommit({ isCommitted, executionPromise }: DriverTransaction): Promise<Outcome> {
+  const committed =
+    isCommitted ??
+    (await executionPromise?.then(
+      () => true,
+      () => false,
+    ));
+  return committed ? 'committed' : 'failed';
 }

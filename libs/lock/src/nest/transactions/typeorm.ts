@@ -18,7 +18,7 @@ interface Storage {
 }
 
 interface EntityManager {
-  readonly queryRunner?: { readonly isTransactionActive: boolean };
+  readonly queryRunner?: { readonly isTransactionActive: boolean; readonly isReleased: boolean };
 }
 
 const transactions = new WeakMap<EntityManager, Transaction>();
@@ -40,15 +40,25 @@ function layersOf({ driver }: Storage): Layer[] {
 
 function openTransactions(layers: Layer[]): Transaction[] {
   const open = new Set<Transaction>();
+  const sources = new Set<string>();
   for (const layer of layers) {
     for (const [name, value] of layer) {
-      const entityManager = value as EntityManager | null;
-      // The hooks of a transaction that has ended stay in the context, and never fire again.
-      if (name.startsWith(MANAGER) && entityManager?.queryRunner?.isTransactionActive)
-        open.add(transactionOf(entityManager, layer.get(HOOKS) as EventEmitter));
+      if (!name.startsWith(MANAGER) || !isOpen(value as EntityManager | null)) continue;
+      const transaction = transactionOf(value as EntityManager, layer.get(HOOKS) as EventEmitter);
+      // The package has no savepoints, so a second transaction on one data source has its own connection.
+      if (!open.has(transaction)) transaction.separate = sources.has(name);
+      open.add(transaction);
+      sources.add(name);
     }
   }
   return [...open];
+}
+
+/** The hooks of a transaction that has ended stay in the context, and never fire again. */
+function isOpen(entityManager: EntityManager | null): boolean {
+  const runner = entityManager?.queryRunner;
+  // After a failed ROLLBACK, the runner is released but still says that its transaction is active.
+  return runner !== undefined && runner.isTransactionActive && !runner.isReleased;
 }
 
 function transactionOf(entityManager: EntityManager, hooks: EventEmitter): Transaction {

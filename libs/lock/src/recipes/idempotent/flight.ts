@@ -1,4 +1,4 @@
-import { haveEnded, stillOpen, Transaction } from '../../core/transaction.js';
+import { haveEnded, stillOpen, Transaction, visible } from '../../core/transaction.js';
 import type { StoredResult } from '../../core/result-store.js';
 
 /** `'rolledBack'`: the innermost database transaction was, which proves that the work's writes are undone. */
@@ -19,6 +19,8 @@ export class Flight {
   private readonly returned: Promise<() => StoredResult>;
   private announceReturn!: (pending: () => StoredResult) => void;
   private hasReturned = false;
+  /** A transaction ended during the work, whose later writes no rollback has undone. */
+  private outlived = false;
   /** Each transaction, innermost first, and its outcome for this call. A second try fails outer code for it alone. */
   private readonly outcomes = new Map<Transaction, Transaction>();
 
@@ -39,6 +41,7 @@ export class Flight {
     // Outer code that ended during the work was a timeout. The work is done all the same, and the retry needs it.
     this.leave([...this.outcomes.keys()].filter(({ outerCode, open }) => outerCode && !open));
     this.hasReturned = true;
+    this.outlived = [...this.outcomes.keys()].some(({ open }) => !open);
     this.announceReturn(pending);
     return [...this.outcomes.keys()].reverse();
   }
@@ -46,7 +49,8 @@ export class Flight {
   async verdict(): Promise<Verdict> {
     const innermost = [...this.outcomes.keys()].find(({ outerCode }) => !outerCode);
     for (const [transaction, { ended }] of this.outcomes)
-      if ((await ended) !== 'committed') return transaction === innermost ? 'rolledBack' : 'failed';
+      if ((await ended) !== 'committed')
+        return transaction === innermost && !this.outlived ? 'rolledBack' : 'failed';
     return 'committed';
   }
 
@@ -57,7 +61,7 @@ export class Flight {
 
   /** For a duplicate inside `around`. Waiting for a transaction that it is inside itself would never end. */
   async resultFor(around: readonly Transaction[]): Promise<StoredResult | undefined> {
-    const shared = stillOpen(around).filter((transaction) => this.outcomes.has(transaction));
+    const shared = stillOpen(visible(around)).filter((transaction) => this.outcomes.has(transaction));
     if (shared.length === 0) return this.result;
     // Outer code that tries again during the work waits for that try, which waits for this call's result.
     if (!this.hasReturned) this.leave(shared.filter(({ outerCode }) => outerCode));
