@@ -9,6 +9,7 @@ import { HeldLock } from './held-lock.js';
 import type { Note } from './note.js';
 import type { Settings } from './options.js';
 import { type Entry, inTime, type Joiner, leaveAll } from './reentry.js';
+import { LONG_HOLD } from './time-limits.js';
 import { awaitedBy, type Transaction, visible } from './transaction.js';
 import type { SharedClaim } from './transaction-claims.js';
 import { Waiter } from './wait-queue.js';
@@ -214,8 +215,8 @@ export class LockCall {
     this.queued = true;
     const { keys, label, settings } = this.request;
     if (channels.waiting.hasSubscribers) channels.waiting.publish({ key: keys[0], keys, label });
-    // A call that waits for its own lock for ever gets no `LockDeadlockError`, so the log must say it.
-    const own = settings.wait === Infinity && keys.find((key) => this.blocksItself(key));
+    // With a long `wait`, as a listener has, `LockDeadlockError` comes too late to explain a call's wait for itself.
+    const own = settings.wait > LONG_HOLD && keys.find((key) => this.blocksItself(key));
     if (!own) return;
     this.deadlockWarning = new Alarm(() => this.blocksItself(own) && this.logDeadlock(own)).in(settings.ttl);
   }

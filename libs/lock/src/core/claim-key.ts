@@ -32,7 +32,7 @@ export async function claimKey(
       const { losses } = table;
       // The last try also leaves the queue, so "busy" is then final.
       const lastTry = askedAt >= waitEnd;
-      const mayHaveBeenInStore: boolean = mayBeInStore;
+      const sentEarlier: boolean = mayBeInStore;
       mayBeInStore = true;
       waiter.forgetNews();
       const expiresAt = requestExpiry(askedAt, deadline.due, ttl);
@@ -51,7 +51,7 @@ export async function claimKey(
         continue;
       }
       mayBeInStore =
-        answer.status === 'unavailable' ? mayHaveBeenInStore || answer.sent : answer.status === 'queued';
+        answer.status === 'unavailable' ? sentEarlier || answer.sent : answer.status === 'queued';
       if (answer.status === 'busy' && lastTry) throw new LockBusyError(key, answer.retryAfter);
 
       waiter.unopposed = false;

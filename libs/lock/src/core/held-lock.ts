@@ -26,7 +26,7 @@ export class HeldLock implements Lock, LossListener {
   /** The lock that its caller holds, which may be another application's. */
   #caller = HeldLock.#firstInUse(context.getStore());
   /** The call has given the lock up. A transaction may still keep its leases. */
-  #released = false;
+  #workDone = false;
   /** No transaction keeps the leases any more. */
   #ended = false;
   /** The work goes on after it has returned, so `release` must wait. */
@@ -65,7 +65,7 @@ export class HeldLock implements Lock, LossListener {
 
   static #firstInUse(from: HeldLock | undefined): HeldLock | undefined {
     let lock = from;
-    while (lock && lock.#released && !lock.#entries.some(({ inUse }) => inUse)) lock = lock.#caller;
+    while (lock && lock.#workDone && !lock.#entries.some(({ inUse }) => inUse)) lock = lock.#caller;
     return lock;
   }
 
@@ -106,7 +106,7 @@ export class HeldLock implements Lock, LossListener {
   }
 
   get released(): boolean {
-    return this.#released;
+    return this.#workDone;
   }
 
   get loss(): LockLostError | undefined {
@@ -125,18 +125,18 @@ export class HeldLock implements Lock, LossListener {
 
   async extend(ttl?: Duration): Promise<void> {
     const span = ttl === undefined ? undefined : leaseLength(ttl);
-    if (this.#released) throw new LockLostError(this.key, new Error('it was released'));
+    if (this.#workDone) throw new LockLostError(this.key, new Error('it was released'));
     const troubles = await Promise.all(this.#entries.map(({ lease }) => lease.extend(span ?? lease.ttl)));
     const trouble = troubles.find(Boolean);
     if (trouble) throw new LockUnavailableError(this.key, trouble);
   }
 
   release(): Promise<boolean> {
-    if (this.#released || this.#outlasting) return Promise.resolve(false);
+    if (this.#workDone || this.#outlasting) return Promise.resolve(false);
     const transactions = stillOpen(this.#keptBy);
     if (transactions.length > 0 && !this.loss) this.#keepFor(transactions);
     else this.#end(now());
-    this.#released = true;
+    this.#workDone = true;
     return leaveAll(this.#entries);
   }
 

@@ -27,6 +27,7 @@ export type TransactionSource = () => Iterable<Transaction>;
 const context = new AsyncLocalStorage<readonly Transaction[]>();
 const NONE: readonly Transaction[] = [];
 
+/** Anything that may commit: a database's transaction, or the outer code around a method. */
 export class Transaction {
   private static count = 0;
   /** Sorts transactions from the outermost to the innermost. */
@@ -48,7 +49,7 @@ export class Transaction {
     return this.kept.length > 0;
   }
 
-  /** Has each of its transactions report its loss, and the last of them wait for its release. */
+  /** Registers a kept lock with its transactions. Each reports the lock's loss, and the last to end awaits its release. */
   static keep(kept: Kept): void {
     for (const transaction of kept.transactions) transaction.kept.push(kept);
   }
@@ -98,7 +99,7 @@ export class Transactions {
   }
 
   begin(outerCode?: OuterCode): Transaction {
-    // A source may first see a transaction when it is asked, and those around this one must sort before it.
+    // A source creates its `Transaction` when first asked. Asking now makes the outer ones sort before this one.
     this.open();
     return new Transaction(outerCode);
   }

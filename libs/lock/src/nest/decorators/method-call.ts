@@ -32,7 +32,7 @@ export interface Layer {
   /** The method itself, or someone else's wrapper around it. */
   readonly inner: Method;
   /** The policies of the wrappers that are below someone else's. */
-  readonly below: readonly Policy[];
+  readonly innerPolicies: readonly Policy[];
   readonly entry?: unknown;
 }
 
@@ -49,7 +49,8 @@ export function callMethod(layer: Layer, instance: object, arrival: Arrival): un
   );
   const manager = findManager(instance);
   if (policies.length === 0) {
-    if (manager && layer.below.length > 0) return new MethodCall(manager, layer, instance, arrival).pass();
+    if (manager && layer.innerPolicies.length > 0)
+      return new MethodCall(manager, layer, instance, arrival).pass();
     return layer.inner.apply(instance, arrival.args);
   }
   // Nest awaits a promise before it sends an event stream's headers, so a refusal can still reach the filters.
@@ -64,7 +65,7 @@ export function callMethod(layer: Layer, instance: object, arrival: Arrival): un
   });
 }
 
-/** Whether a call that came with no request may have one all the same. Otherwise it was made by hand. */
+/** For a call with no request: whether someone else's code has dropped that. Otherwise the call was made by hand. */
 function isRequestHidden(layer: Layer, policy: Policy, instance: object, { incoming }: Arrival): boolean {
   const handler = instance && methodOf(instance, layer.method.name);
   if (!handler || !transportOf(handler)) return false;
@@ -109,7 +110,7 @@ class MethodCall implements Call, WatchedCall {
     this.alias = alias;
     this.counted = counted.length > 0;
     this.cancellation = http ?? subscription;
-    this.policy = layer.policies[0] ?? layer.below[0];
+    this.policy = layer.policies[0] ?? layer.innerPolicies[0];
     if (layer.entry && this.counted)
       this.onRefusal(() => counted.splice(0).forEach((each) => each.takeBack()));
     this.around = joinOuterCode(manager, this.policy, this);
@@ -141,7 +142,7 @@ class MethodCall implements Call, WatchedCall {
   private async runPolicies(policies: readonly Policy[]): Promise<unknown> {
     const runFrom = (index: number): unknown => {
       const policy = policies.at(index);
-      if (!policy) return this.layer.below.length > 0 ? this.callDecorator() : this.startMethod();
+      if (!policy) return this.layer.innerPolicies.length > 0 ? this.callDecorator() : this.startMethod();
       const step = policy.stepFor(this.manager, this.instance.constructor);
       if (step.needsRequest && !this.request) this.refuseIfHidden(policy);
       return step.run(this, () => runFrom(index + 1), policies.at(index + 1));
@@ -160,11 +161,11 @@ class MethodCall implements Call, WatchedCall {
   }
 
   private callDecorator(onError?: (error: unknown) => Promise<unknown>): unknown {
-    const { inner, below } = this.layer;
-    const between: Between = { policies: below, caller: this };
+    const { inner, innerPolicies } = this.layer;
+    const between: Between = { policies: innerPolicies, caller: this };
     const { manager, args, arrival } = this;
     const call = (): unknown => {
-      const outerCode = manager.transactions.outerCodeOf(below[0]);
+      const outerCode = manager.transactions.outerCodeOf(innerPolicies[0]);
       return inner.apply(this.instance, withTicket({ args, incoming: arrival.incoming, outerCode }));
     };
     return runOuterCode(manager, between, call, onError);

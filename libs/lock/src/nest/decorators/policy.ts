@@ -15,7 +15,7 @@ export interface DecoratedMethod {
   readonly name: string | symbol;
   /** `Class.method` */
   readonly label: string;
-  /** The function with every decorator applied, which has Nest's metadata. Those above ours run after ours do. */
+  /** The function with every decorator applied, which has Nest's metadata. Read it late: those above ours are applied after ours. */
   readonly handler: object;
 }
 
@@ -42,7 +42,7 @@ export interface Call {
   readonly uncounted: Limit[];
   /** The client or subscriber, whose leaving ends a wait. */
   readonly cancellation: Cancellation | undefined;
-  /** Stands for the method's decorators in a `LockRequest`, so that the outer code around them keeps the lock. */
+  /** Identifies the method in a `LockRequest`, so that only its own outer code keeps the lock. */
   readonly policy: object;
   /** What the method gave, once it has returned under a lock that was lost. */
   returned: { value: unknown } | undefined;

@@ -18,6 +18,7 @@ export function RunOnce<Args extends unknown[] = []>(
   options: Partial<RunOnceOptions> = {},
 ): AsyncMethodDecorator<Args> {
   const prepare: PolicySpec['prepare'] = (manager, method) => {
+    // Throws at start-up if the store is a quorum.
     manager.recipes('runOnce');
     knownOptions(options, ['per']);
     const scheduled = isScheduled(method.handler);

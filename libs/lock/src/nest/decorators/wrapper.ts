@@ -1,13 +1,13 @@
 // The function that takes a decorated method's place. Adjacent decorators of ours share one.
 import { boundRequest } from '../binding.js';
-import { type Entry, takeTicket } from '../request/ticket.js';
+import { type FindRequest, takeTicket } from '../request/ticket.js';
 import { callMethod, type Layer } from './method-call.js';
 import { type Method, type Policy, setPolicies } from './policy.js';
 
 export interface Wrapper extends Layer {
   readonly self: Method;
   /** Set on the outermost wrapper, once every decorator has been applied. */
-  entry?: Entry;
+  entry?: FindRequest;
 }
 
 /** The wrappers of one method may come from different builds of this package. */
@@ -36,7 +36,7 @@ export function wrap(method: Method, all: readonly Policy[], added: readonly Pol
     method: all[0].method,
     policies,
     inner: adjacent?.inner ?? method,
-    below: all.slice(policies.length),
+    innerPolicies: all.slice(policies.length),
   };
   standIn(method, Object.defineProperty(self, WRAPPER, { value: wrapper }));
   setPolicies(self, all);

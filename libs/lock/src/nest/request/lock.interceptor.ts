@@ -4,7 +4,7 @@ import { catchError, type Observable, tap, throwError } from 'rxjs';
 import { policiesOf, type Policy } from '../decorators/policy.js';
 import { interceptorsOf, setInterceptors, transportOf } from '../nest-metadata.js';
 import { type Incoming, incomingOf } from './incoming.js';
-import type { Entry } from './ticket.js';
+import type { FindRequest } from './ticket.js';
 import { forTransport } from './transport-error.js';
 
 /** An interceptor cannot add an argument. But ours is the innermost, so Nest calls the handler in its async context. */
@@ -35,7 +35,7 @@ export function isLockInterceptor(interceptor: unknown): boolean {
 }
 
 /** Gives the interceptor to any handler but a plain HTTP route. A resolver's request comes through it. */
-export function interceptorEntry(handler: object): Entry {
+export function interceptorEntry(handler: object): FindRequest {
   const others = interceptorsOf(handler).filter((each) => !isLockInterceptor(each));
   setInterceptors(handler, [...others, new LockInterceptor()]);
   if (!transportOf(handler)) return (args, proceed) => proceed({ args });

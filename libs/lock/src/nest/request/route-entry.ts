@@ -5,7 +5,7 @@ import { policiesOf, type Policy } from '../decorators/policy.js';
 import { addRequestArgument, isEventStream } from '../nest-metadata.js';
 import { holdHead } from './event-stream.js';
 import { incomingOf, isRoute } from './incoming.js';
-import type { Entry } from './ticket.js';
+import type { FindRequest } from './ticket.js';
 
 /** The guard and the route's wrapper may come from different builds of this package. */
 const CONTEXT = Symbol.for('nestjs-locked.context');
@@ -26,7 +26,7 @@ export const noteContext: CanActivate = {
 };
 
 /** `policy` is any of the route's. */
-export function routeEntry(prototype: object, name: string | symbol, policy: Policy): Entry {
+export function routeEntry(prototype: object, name: string | symbol, policy: Policy): FindRequest {
   const { index, declared } = addRequestArgument(prototype, name);
   return (args, proceed) => {
     const context = (args[index] as Noted)?.[CONTEXT];

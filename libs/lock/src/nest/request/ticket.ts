@@ -15,7 +15,7 @@ export interface Arrival {
 }
 
 /** Runs in a method's outermost wrapper. It finds the request that Nest has sent with `args`, if any. */
-export type Entry = (args: unknown[], proceed: (arrival: Arrival) => unknown) => unknown;
+export type FindRequest = (args: unknown[], proceed: (arrival: Arrival) => unknown) => unknown;
 
 export const REQUEST_HIDDEN =
   'a decorator above this one, or an override that calls `super`, hides the request. ' +

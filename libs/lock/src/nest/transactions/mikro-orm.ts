@@ -31,7 +31,7 @@ interface TransactionEvent {
   readonly transaction: DriverTransaction;
 }
 
-/** A subscriber to nothing. Each transaction's entity manager copies those of the one around it, and so lists them. */
+/** An inner transaction's entity manager copies its parent's subscribers, so these markers list the transactions around. */
 class Marker {
   constructor(readonly transaction: Transaction) {}
 }

@@ -82,16 +82,16 @@ export function runOuterCode(
   return 'subscribe' in (result as object) ? alsoStream(settled) : settled;
 }
 
-/** Runs interceptors as a transaction. With `lingers`, a subscriber's leaving does not cost the work its commit. */
+/** Runs interceptors as a transaction. With `finishesAlone`, a subscriber's leaving does not cost the work its commit. */
 export function runInterceptors(
   manager: LockManager,
   outerCode: OuterCode,
   run: () => Observable<unknown>,
-  lingers: boolean,
+  finishesAlone: boolean,
 ): Observable<unknown> {
   const transaction = begin(manager, outerCode);
   // Not deferred, since Nest binds the interceptors below to the async context in which `run` is called.
-  return follow(transaction, transaction.within(run), lingers);
+  return follow(transaction, transaction.within(run), finishesAlone);
 }
 
 function begin(manager: LockManager, outerCode: OuterCode): Transaction {
@@ -108,11 +108,11 @@ async function fail(transaction: Transaction, error: unknown): Promise<never> {
 function follow(
   transaction: Transaction,
   source: Observable<unknown>,
-  lingers: boolean,
+  finishesAlone: boolean,
 ): Observable<unknown> {
   const { calls } = transaction.outerCode as Watched;
   let ending: Promise<unknown> | undefined;
-  let answered = false;
+  let emittedWithLocks = false;
 
   // A source nearly always completes right after its last value, which must not reach the client before the release.
   const afterRelease = async (value: unknown): Promise<unknown> => {
@@ -122,10 +122,10 @@ function follow(
   };
   const watched = source.pipe(
     tap({
-      next: () => (answered = transaction.keepsLocks),
+      next: () => (emittedWithLocks = transaction.keepsLocks),
       complete: () => (ending = transaction.commit(undefined)),
     }),
-    concatMap((value) => (answered ? afterRelease(value) : of(value))),
+    concatMap((value) => (emittedWithLocks ? afterRelease(value) : of(value))),
     concatWith(defer(async () => ending).pipe(ignoreElements())),
     catchError((error: unknown) => fail(transaction, error)),
   );
@@ -136,12 +136,12 @@ function follow(
     const subscription = transaction.within(() => watched.subscribe(relay));
     const stop = (): void => {
       subscription.unsubscribe();
-      void transaction.end(answered ? 'committed' : 'failed');
+      void transaction.end(emittedWithLocks ? 'committed' : 'failed');
     };
     return () => {
       const running = calls.filter(({ unstoppable }) => unstoppable);
       if (!transaction.open) return;
-      if (!lingers || answered || running.length === 0) return stop();
+      if (!finishesAlone || emittedWithLocks || running.length === 0) return stop();
       // The work goes on without its subscriber, so the outer code stays subscribed until it has committed.
       relay.subscribe({ next: stop, error: stop });
       for (const { answer } of running)

@@ -21,7 +21,10 @@ export class Flight {
   private hasReturned = false;
   /** A transaction ended during the work, whose later writes no rollback has undone. */
   private outlived = false;
-  /** Each transaction, innermost first, and its outcome for this call. A second try fails outer code for it alone. */
+  /**
+   * Each transaction, innermost first, and the one whose outcome counts for this call. Outer code gets a private copy,
+   * so that a retry can fail this call without ending the real one.
+   */
   private readonly outcomes = new Map<Transaction, Transaction>();
 
   /** `transactions` are those that the result waits for, outermost first. */
