@@ -1,11 +1,9 @@
 // Old and new instances share one Redis during a deployment. If a literal here has to change, the format needs a
 // new name (`solo2`, `lock2`, `state2`), and the library must go on reading this one.
 import { ask, type Rig, START, startRig } from './rig';
-import {
-  decodeResult,
-  encodeResult,
-  fingerprintOf,
-} from '../../../libs/lock/src/recipes/idempotent/kept-result';
+import { BUILT_INS } from '../../../libs/lock/src/nest/replay/built-in-classes';
+import { fingerprintOf } from '../../../libs/lock/src/recipes/idempotent/fingerprint';
+import { decodeResult, encodeResult } from '../../../libs/lock/src/recipes/idempotent/kept-result';
 
 /** Values one after another, mostly MessagePack, in hex. Text in quotes stands for its bytes. */
 const bytes = (...parts: string[]) =>
@@ -358,9 +356,11 @@ describe('a remembered result', () => {
   });
 
   it('has a body and a fingerprint that keep their meaning', () => {
-    expect([decodeResult(VALUE), decodeResult(RESPONSE)]).toEqual([{ value }, { response }]);
-    expect(decodeResult(encodeResult({ value }))).toEqual({ value });
-    expect([fingerprintOf({ to: 'ann', sum: 5 }), fingerprintOf(undefined)]).toEqual([
+    const format = { keys: [], listed: new Map(), builtIns: BUILT_INS };
+    const decode = (body: string) => decodeResult(body, format, 'pay');
+    expect([decode(VALUE), decode(RESPONSE)]).toEqual([{ value }, { response }]);
+    expect(decode(encodeResult({ value }, format, 'pay').body)).toEqual({ value });
+    expect([fingerprintOf({ to: 'ann', sum: 5 }).json, fingerprintOf(undefined).json]).toEqual([
       result.fingerprint,
       '-',
     ]);
