@@ -1,5 +1,5 @@
 // Paced calls in two processes, one of which may die.
-import { now, QUEUED, scenario, SLACK, TTL, until, World } from '../harness';
+import { behindProxy, now, QUEUED, scenario, SLACK, sleep, TTL, until, World } from '../harness';
 
 async function two(world: World) {
   const topology = await world.shared();
@@ -64,6 +64,22 @@ for (const [name, waiters, leases] of [
     await running.release();
     expect((await next) - killedAt).toBeLessThan(leases * TTL + SLACK);
   });
+
+scenario(
+  'a call whose count was answered late still keeps the next a whole window away',
+  ['single'],
+  async (world) => {
+    const { a, b, proxy } = await behindProxy(world);
+    const options = { limits: { requests: { limit: 1, per: 2000 } }, ttl: '30s' };
+    const held = proxy.when('requests', 'count 2050', () => proxy.hold('replies'));
+    const first = a.pace(world.key, now, options);
+    await held;
+    await sleep(250);
+    proxy.heal();
+    const startedAt = await first;
+    expect((await b.pace(world.key, now, options)) - startedAt).toBeGreaterThan(2000);
+  },
+);
 
 scenario('a caller that gives up uses nothing', ['single', 'cluster'], async (world) => {
   const { a, b, reaches } = await two(world);

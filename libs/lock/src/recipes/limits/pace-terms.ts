@@ -108,12 +108,13 @@ function resolveLimits(limits: NonNullable<PaceOptions['limits']>, label: string
   return Object.entries(limits).map(([name, window]) => {
     if (!LIMIT_NAME.test(name) || typeof window !== 'object') refuse('limits', limits, example);
     knownOptions(window, ['limit', 'per']);
-    const per = withMargin(finiteDuration(`limits.${name}.per`, window.per, 1));
+    const stated = finiteDuration(`limits.${name}.per`, window.per, 1);
+    const per = stated + marginOf(stated);
     return { name, limit: resolveLimit(window.limit, `limits.${name}.limit`), per, cost: 1, label };
   });
 }
 
 /** A provider counts a call when it arrives, so a slow call and a quick one are closer there than they were here. */
-function withMargin(per: number): number {
-  return per + Math.min(Math.max(Math.ceil(per / 50), 50), 1000);
+export function marginOf(per: number): number {
+  return Math.min(Math.max(Math.ceil(per / 50), 50), 1000);
 }

@@ -8,8 +8,11 @@ import type { HeldLock } from '../../core/held-lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { RECHECK } from '../../core/time-limits.js';
 import { Count, countTogether } from './count.js';
-import { paceNames, type PaceTerms } from './pace-terms.js';
+import { marginOf, paceNames, type PaceTerms } from './pace-terms.js';
 import { HeldTurn } from './turn.js';
+
+/** On a Redis that is always slow, every call is as late as the next, and asking again does not help. */
+const RECOUNTS_MAX = 2;
 
 export interface PacedCall {
   readonly key: string;
@@ -89,14 +92,20 @@ class TurnWait {
     const { manager, key } = this;
     const { rates, label } = this.terms;
     const pause = paceNames.pause(key);
-    for (;;) {
-      const id = manager.newId();
+    const freshFor = Math.min(...rates.map(({ per }) => marginOf(per))) / 2;
+    for (let recounts = 0; ;) {
+      const [id, askedAt] = [manager.newId(), now()];
       const counts = [
         new Count(manager, pause.key, { limit: 1, per: pause.per, cost: 0, label }, id),
         ...rates.map((rate) => new Count(manager, paceNames.window(key, rate.name!), rate, id)),
       ];
       const refusing = await countTogether(counts, { wait: this.timeLeft(), cancellation });
-      if (!refusing) return counts;
+      if (!refusing) {
+        if (now() - askedAt < freshFor || recounts++ === RECOUNTS_MAX) return counts;
+        // A call that starts long after it was counted would leave our window before it has left the provider's.
+        for (const count of counts) count.takeBack();
+        continue;
+      }
       const { retryAfter } = refusing.result!;
       if (refusing.hopeless || now() >= this.end) throw new LockBusyError(key, retryAfter);
       if (manager.stopping && manager.heldLocks().length === 0)
