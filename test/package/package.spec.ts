@@ -180,6 +180,43 @@ describe('what the library takes from Nest and ioredis', () => {
   });
 });
 
+it('on Nest 10, Fastify 4 answers only once the result is stored', async () => {
+  const extra = { '@nestjs/platform-fastify': '10' };
+  const project = await createProject(folder, {
+    library: tarball,
+    nest: 10,
+    type: 'commonjs',
+    ioredis: 5,
+    extra,
+  });
+  const { port } = await newRedis();
+  const script = `(async () => {
+    require('reflect-metadata');
+    const { Controller, Post } = require('@nestjs/common');
+    const { FastifyAdapter } = require('@nestjs/platform-fastify');
+    const { Idempotent, LockModule } = require('nestjs-locked');
+    const proxy = await require(${JSON.stringify(join(root, 'test/support/proxy.js'))}).startProxy(${port});
+    class Payments {
+      async pay() {
+        proxy.delay(200, 'requests');
+        return { paid: true };
+      }
+    }
+    const { prototype } = Payments;
+    const plain = Object.getOwnPropertyDescriptor(prototype, 'pay');
+    Object.defineProperty(prototype, 'pay', Reflect.decorate([Post(), Idempotent('pay')], prototype, 'pay', plain));
+    Controller()(Payments);
+    const root = { module: class App {}, imports: [LockModule.forRoot({ redis: proxy.url })], controllers: [Payments] };
+    const app = await require('@nestjs/core').NestFactory.create(root, new FastifyAdapter(), { logger: false });
+    await app.listen(0, '127.0.0.1');
+    const redis = new (require('ioredis').Redis)(${port}, '127.0.0.1');
+    const pay = async () => (await fetch(await app.getUrl(), { method: 'POST' })).text();
+    console.log(await pay(), String(await redis.exists('lock:~locked:result:pay')), await pay());
+    process.exit();
+  })()`;
+  expect(await run(project.dir, project.node, '--eval', script)).toBe('{"paid":true} 1 {"paid":true}\n');
+});
+
 describe('the other entry points', () => {
   let project;
   beforeAll(async () => {

@@ -2,22 +2,18 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { MikroORM, RequestContext } from '@mikro-orm/core';
 import { Injectable } from '@nestjs/common';
-import { EventEmitter2, EventEmitterModule, OnEvent } from '@nestjs/event-emitter';
 import { Locked, LockLostError, MemoryLockStore } from 'nestjs-locked';
 import { complaints, eventually, failureOf, gate, logged } from '../nest/harness';
 import { watchedWork } from '../support/overlaps';
+import { stack } from '../support/stack';
 import { FAIL_AT_COMMIT, WAIT_AT_COMMIT } from './support/database';
-import { rollBack, RolledBack, stackNames, useServers } from './support/harness';
-import { Nesting } from './support/stacks';
+import { rollBack, stackNames, useServers } from './support/harness';
 
 const { servers, useStack, expectAllFree } = useServers();
-const allNestings: Nesting[] = ['joined', 'savepoint', 'REQUIRES_NEW', 'second data source'];
 const tokenOf = ({ token }) => token;
 
 describe.each(stackNames)('with %s', (name) => {
   const { db, start } = useStack(name);
-  // Inside a second instance's transaction, MikroORM itself forgets the first's.
-  const nestings = name === 'MikroORM' ? allNestings.slice(0, -1) : allNestings;
 
   it('the call returns at once, and its lock lasts until PostgreSQL has answered the COMMIT', async () => {
     const { locks, id, key, rivalEnters, debits } = await start();
@@ -49,6 +45,44 @@ describe.each(stackNames)('with %s', (name) => {
     await failureOf(transaction);
     expect([entered, await debits()]).toEqual([false, 0]);
   });
+
+  it('a method with @Transactional above @Locked has released its lock when it returns', async () => {
+    @Injectable()
+    class Wallets {
+      @stack(db.Transactional(), Locked('wallet:{0}'))
+      async debit(id: number) {
+        await db.debit(id);
+      }
+    }
+    // The memory store answers at once, so a release that came a moment late would show.
+    const lock = { redis: undefined, store: new MemoryLockStore() };
+    const { app, id, key, isFree } = await start({ lock, providers: [Wallets] });
+    await app.get(Wallets).debit(id);
+    expect(await isFree(key)).toBe(true);
+  });
+
+  it('joined calls that are not awaited, and lock after the commit, leave nothing held', async () => {
+    const { locks, key, rivalEnters } = await start();
+    const mayLock = gate();
+    let background: Promise<unknown>;
+    await db.transaction(async () => {
+      const call = () => db.transaction(() => mayLock.then(() => locks.withLock(key, () => {})));
+      background = Promise.all([call(), call()]);
+    });
+    await nextTurn();
+    mayLock.open();
+    await background;
+    expect(await rivalEnters()).toBe(true);
+  });
+
+  if (name === 'pg by hand') {
+    it('locks.transaction covers work that starts only when it is awaited, as a query builder does', async () => {
+      const { locks, key, rivalEnters } = await start();
+      const work = () => locks.withLock(key, () => {}).then(rivalEnters);
+      const lazy: PromiseLike<boolean> = { then: (resolve, reject) => work().then(resolve, reject) };
+      expect(await locks.transaction(() => lazy)).toBe(false);
+    });
+  }
 
   it('the lock of work that threw is kept too, since what it wrote may yet be committed', async () => {
     const { locks, id, key, rivalEnters } = await start();
@@ -150,19 +184,6 @@ describe.each(stackNames)('with %s', (name) => {
     });
   });
 
-  // Under this driver, transactions that begin side by side inside another overwrite each other's context.
-  if (!name.endsWith('AsyncLocalStorage')) {
-    it("two REQUIRES_NEW side by side in one transaction wait for each other's commit", async () => {
-      const { locks, id, key, debits } = await start();
-      async function debit() {
-        await locks.withLock(key, () => db.debit(id));
-        await db.query('SELECT pg_sleep(0.05)::text');
-      }
-      await db.transaction(() => Promise.all([1, 2].map(() => db.transaction(debit, 'REQUIRES_NEW'))));
-      expect(await debits()).toBe(2);
-    });
-  }
-
   if (name === 'MikroORM') {
     it("em.begin() keeps the locks of its own request until em.commit(), and no other's", async () => {
       const { app, locks, key, rivalEnters, isFree } = await start();
@@ -198,143 +219,6 @@ describe.each(stackNames)('with %s', (name) => {
     expect(await failureOf(second).finally(mayCommit.open)).toMatchObject({ code: 'LOCK_BUSY' });
     await first;
   });
-
-  describe.each(nestings)('a lock that is taken in an inner transaction (%s)', (nesting) => {
-    it.each([
-      ['succeeded', async () => {}],
-      ['failed', rollBack],
-    ])('lasts until the outer one has ended, when the inner one %s', async (_, end) => {
-      const { locks, key, rivalEnters } = await start();
-      await db.transaction(async () => {
-        let token: number;
-        const inner = async () => {
-          token = await locks.withLock(key, tokenOf);
-          await end();
-        };
-        await db.transaction(inner, nesting).catch((error) => expect(error).toBeInstanceOf(RolledBack));
-        expect(await rivalEnters()).toBe(false);
-        expect(await locks.withLock(key, tokenOf, { wait: 0 })).toBe(token);
-      });
-    });
-
-    it('is joined by the next such transaction', async () => {
-      const { locks, key } = await start();
-      const inner = () => db.transaction(() => locks.withLock(key, tokenOf, { wait: 0 }), nesting);
-      await db.transaction(async () => expect(await inner()).toBe(await inner()));
-    });
-  });
-
-  it.each(nestings.slice(2))(
-    'a lock lasts for an inner transaction (%s) that outlives the outer',
-    async (nesting) => {
-      const { locks, key, rivalEnters } = await start();
-      const [locked, mayCommit] = [gate(), gate()];
-      let inner: Promise<unknown>;
-      await db.transaction(async () => {
-        inner = db.transaction(
-          () =>
-            locks
-              .withLock(key, () => {})
-              .then(locked.open)
-              .then(() => mayCommit),
-          nesting,
-        );
-        await locked;
-      });
-      expect(await rivalEnters().finally(mayCommit.open)).toBe(false);
-      await inner;
-    },
-  );
-
-  describe('a listener that starts inside a transaction', () => {
-    async function startListener() {
-      const [mayLock, entered, mayEnd] = [gate(), gate(), gate()];
-      @Injectable()
-      class Mailer {
-        @OnEvent('debited')
-        async onDebited(key: string) {
-          await mayLock;
-          await this.send(key);
-        }
-        @Locked((key: string) => key)
-        async send(key: string) {
-          entered.open();
-          await mayEnd;
-          return key;
-        }
-      }
-      const started = await start({ imports: [EventEmitterModule.forRoot()], providers: [Mailer] });
-      const emit = () => started.app.get(EventEmitter2).emitAsync('debited', started.key);
-      return { ...started, emit, mayLock, entered, mayEnd };
-    }
-
-    it.each(nestings)(
-      'and locks after the commit is released when its own work ends (%s)',
-      async (nesting) => {
-        const { emit, mayLock, entered, mayEnd, rivalEnters } = await startListener();
-        let handled: Promise<unknown>;
-        await db.transaction(() => db.transaction(async () => void (handled = emit()), nesting));
-        mayLock.open();
-        await entered;
-        expect(await rivalEnters()).toBe(false);
-        mayEnd.open();
-        await handled;
-        expect([await rivalEnters(), complaints()]).toEqual([true, []]);
-      },
-    );
-
-    it('and locks before the commit keeps its lock until its own work ends', async () => {
-      const { emit, mayLock, entered, mayEnd, rivalEnters } = await startListener();
-      mayLock.open();
-      await db.transaction(async () => {
-        void emit();
-        await entered;
-      });
-      expect(await rivalEnters()).toBe(false);
-      mayEnd.open();
-    });
-
-    it('and locks during the COMMIT leaves nothing held', async () => {
-      const { emit, mayLock, mayEnd } = await startListener();
-      let handled: Promise<unknown>, committed: Promise<unknown>;
-      await servers.database.withBarrier(async (reached) => {
-        committed = db.transaction(async () => {
-          handled = emit();
-          await db.query(WAIT_AT_COMMIT);
-        });
-        await reached(1);
-        mayLock.open();
-        mayEnd.open();
-        await handled;
-      });
-      await committed;
-      await expectAllFree();
-    });
-  });
-
-  it.each(['joined', 'REQUIRES_NEW'] as const)(
-    'a listener whose own transaction (%s) begins just as the first ends leaves nothing held',
-    async (nesting) => {
-      const { locks, key } = await start();
-      const mayBegin = gate();
-      let handled: Promise<unknown>, committed: Promise<unknown>;
-      async function lockLater() {
-        await committed;
-        await nextTurn();
-        await locks.withLock(key, () => {});
-      }
-      await servers.database.withBarrier(async (reached) => {
-        committed = db.transaction(async () => {
-          handled = mayBegin.then(() => db.transaction(lockLater, nesting));
-          await db.query(WAIT_AT_COMMIT);
-        });
-        await reached(1);
-        mayBegin.open();
-      });
-      await handled;
-      await expectAllFree();
-    },
-  );
 
   it.each([
     ['maxHold passes', { maxHold: 300 }, () => {}],

@@ -1,6 +1,7 @@
 import { Injectable } from '@nestjs/common';
 import { bind } from 'bind-decorator';
 import { Idempotent, Locked, RateLimited, RunOnce } from 'nestjs-locked';
+import { NEVER } from 'rxjs';
 import { timeout, TimeoutError } from 'utils-decorators';
 import { complaints, eventually, failureOf, gate, startContext, useRedis } from '../../nest/harness';
 import { watchedWork } from '../../support/overlaps';
@@ -55,6 +56,22 @@ describe.each([...placements({ ...wrappers, ...caches }), bound])('on a service 
     expect([seen.runs, complaints()]).toEqual([4, []]);
   });
 });
+
+it.each(Object.entries(wrappers))(
+  'below %s, a stream that nobody reads leaves no lock behind',
+  async (_, other) => {
+    @Injectable()
+    class Feed {
+      @stack(other(), Locked('feed'))
+      async watch() {
+        return NEVER;
+      }
+    }
+    const { app, reaches } = await startContext({ lock: redis.options, providers: [Feed] });
+    await app.get(Feed).watch();
+    await reaches('feed', 0);
+  },
+);
 
 describe('@bind', () => {
   it.each([

@@ -1,16 +1,17 @@
 import { once } from 'node:events';
 import { createServer, ServerResponse } from 'node:http';
 import { AddressInfo } from 'node:net';
-import { Controller, MessageEvent, Sse } from '@nestjs/common';
+import { Controller, MessageEvent, Sse, UseInterceptors } from '@nestjs/common';
 import { Locked, LockService, RateLimited } from 'nestjs-locked';
-import { from, map, Observable, of } from 'rxjs';
+import { from, map, NEVER, Observable, of } from 'rxjs';
 import { afterTest, complaints, eventually, platforms, startApp, useRedis } from '../../nest/harness';
 import { startProxy } from '../../support/proxy';
 
 const redis = useRedis();
+const logging = { intercept: (_, next) => next.handle() };
 
 describe.each(platforms)('an @Sse route on %s', (platform) => {
-  describe.each(['declared', 'async', 'inferred'])('whose Observable is %s', (form) => {
+  describe.each(['declared', 'async', 'inferred', 'intercepted'])('whose Observable is %s', (form) => {
     async function start(decorator: MethodDecorator, lock = redis.options) {
       @Controller()
       class Feed {
@@ -22,6 +23,12 @@ describe.each(platforms)('an @Sse route on %s', (platform) => {
         @Sse('async')
         @decorator
         async later() {
+          return of({ data: 'news' });
+        }
+        @Sse('intercepted')
+        @UseInterceptors(logging)
+        @decorator
+        intercepted(): Observable<MessageEvent> {
           return of({ data: 'news' });
         }
         @Sse('inferred')
@@ -62,6 +69,23 @@ describe.each(platforms)('an @Sse route on %s', (platform) => {
     });
   });
 
+  it('behind an interceptor, frees the lock of a client that leaves before the first event', async () => {
+    @Controller()
+    class Feed {
+      @Sse()
+      @UseInterceptors(logging)
+      @Locked('feed', { ttl: '1h' })
+      watch(): Observable<MessageEvent> {
+        return NEVER;
+      }
+    }
+    const { connect, reaches } = await startApp({ platform, lock: redis.options, controllers: [Feed] });
+    const { client } = connect('GET', '/');
+    await reaches('feed', 1);
+    client.destroy();
+    await reaches('feed', 0);
+  });
+
   /** A provider that sends one word of each answer, and then thinks for ever. */
   async function startProvider() {
     const open = new Set<ServerResponse>();
@@ -74,7 +98,7 @@ describe.each(platforms)('an @Sse route on %s', (platform) => {
     return { open, url: `http://127.0.0.1:${(server.address() as AddressInfo).port}` };
   }
 
-  it.each(['declared', 'async'])(
+  it.each(['declared', 'async', 'intercepted'])(
     'fires the signal before it frees the place of a client that left, so no call stays open (%s)',
     async (form) => {
       const provider = await startProvider();
@@ -92,6 +116,12 @@ describe.each(platforms)('an @Sse route on %s', (platform) => {
         @Sse('declared')
         @Locked('llm', { limit: 3, wait: '30s' })
         declared(): Observable<MessageEvent> {
+          return from(ask(this.locks.current().signal)).pipe(toEvent);
+        }
+        @Sse('intercepted')
+        @UseInterceptors(logging)
+        @Locked('llm', { limit: 3, wait: '30s' })
+        intercepted(): Observable<MessageEvent> {
           return from(ask(this.locks.current().signal)).pipe(toEvent);
         }
         @Sse('async')

@@ -41,7 +41,7 @@ it("@Locked on handleDisconnect outwaits the module's wait, since nobody can ret
   @WebSocketGateway()
   class Chat {
     @Locked('presence')
-    async handleDisconnect(url) {
+    async handleDisconnect() {
       left++;
     }
   }
