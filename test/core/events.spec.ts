@@ -252,7 +252,7 @@ describe('instrumentLocks, with the OpenTelemetry SDK', () => {
     const { series } = instrument();
     const { orders } = await start();
     for (const id of [1, 1, 1, 2, 2, 3]) await orders.remind(id).catch(() => {});
-    expect(Object.entries(await series()).filter(([name]) => name.includes('rate'))).toEqual([
+    expect(Object.entries(await series()).filter(([name]) => name.includes('limited'))).toEqual([
       ['lock.rate_limited Orders.remind', 3],
     ]);
   });

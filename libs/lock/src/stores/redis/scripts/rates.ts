@@ -24,7 +24,9 @@ export const RATES = script(`${OPEN_BATCH}${RUN_ACTIONS}
 --   expire per                      deletes the key if it has ended               how long it is still needed
 local OK, REFUSED, ALLOWED, BLOCKS = ${Code.Ok}, ${Verdict.Refused}, ${Verdict.Allowed}, ${Verdict.Blocks}
 local ENTRIES_MAX, ENTRIES_PER_CALL = ${RATE_WINDOW.entriesMax}, ${RATE_WINDOW.entriesPerCall}
-local SLOTS, FEW = ${RATE_WINDOW.slots}, 32
+local SLOTS = ${RATE_WINDOW.slots}
+-- Entries that have left their window do no harm, so only one batch in eight spends a command on removing them.
+local trims = micros % 8 == 0
 
 local call, actions = redis.call, {}
 
@@ -64,16 +66,17 @@ local function readLedger(window, member)
 end
 
 -- Reads a window once for the whole batch. 'live' counts the entries that are in it, and 'folded' is the ledger's
--- total. One command does for a window with few entries, as most have.
+-- total. 'oldest' is the time of the first entry, for as long as that is known.
 local function open(key, per)
   if windows[key] then return windows[key] end
   local start = micros - per * 1000
-  local members = call('ZRANGEBYSCORE', key, text[start + 1], '+inf', 'LIMIT', '0', text[FEW])
-  local live, last = #members, members[#members]
-  if live == FEW then live, last = call('ZCOUNT', key, text[start + 1], '+inf'), call('ZRANGE', key, '-1', '-1')[1] end
-  local window = { key = key, start = start, live = live, folded = 0, blockEnd = 0, wasEmpty = live == 0 }
+  local from = text[start + 1]
+  local oldest = call('ZRANGEBYSCORE', key, from, '+inf', 'WITHSCORES', 'LIMIT', '0', '1')[2]
+  local live = oldest and call('ZCOUNT', key, from, '+inf') or 0
+  local last = oldest and call('ZRANGE', key, '-1', '-1')[1]
+  local window = { key = key, start = start, live = live, folded = 0, blockEnd = 0, oldest = oldest or micros }
   if last and isLedger(last) then
-    window.live = live - 1
+    window.live, window.oldest = live - 1, nil
     readLedger(window, last)
   end
   windows[key] = window
@@ -103,12 +106,14 @@ end
 
 local function setExpiry(window)
   if not expires then return call('PERSIST', window.key) end
-  call('PEXPIRE', window.key, text[math.ceil((endOf(window) - micros) / 1000) + 1])
+  local span = window.ledger and endOf(window) - micros or micros - window.start
+  call('PEXPIRE', window.key, text[math.ceil(span / 1000) + 1])
 end
 
 -- The ledger's score is the window's end, which keeps it last in the set for as long as anything in it counts.
 local function saveLedger(window)
-  local ledger, member = window.ledger or {}, nil
+  window.ledger = window.ledger or {}
+  local ledger, member = window.ledger, nil
   if window.blockEnd > micros then member = '#' .. cmsgpack.pack(ledger, window.blockEnd)
   elseif ledger[1] then member = '#' .. cmsgpack.pack(ledger) end
   -- The new ledger is added before the old is removed, since a key that is empty for a moment loses its expiry.
@@ -151,7 +156,7 @@ end
 
 local function resetAfter(window)
   if window.live + window.folded == 0 then return 0 end
-  return window.wasEmpty and (micros - window.start) / 1000 or timeUntilFreed(window, 1)
+  return window.oldest and math.ceil((window.oldest - window.start) / 1000) or timeUntilFreed(window, 1)
 end
 
 local function countedAt(window, id)
@@ -172,7 +177,7 @@ local function add(window, id, cost, time)
   window.live = window.live + entries
   if cost > entries then enter(window, time, cost - entries) end
   if not window.tidy then
-    call('ZREMRANGEBYSCORE', key, '-inf', text[window.start])
+    if trims then call('ZREMRANGEBYSCORE', key, '-inf', text[window.start]) end
     setExpiry(window)
     window.tidy = true
   end
@@ -184,7 +189,7 @@ local function remove(window, id)
   local time, entries = countedAt(window, id), 0
   while time and call('ZREM', window.key, entryName(id, entries + 1)) == 1 do entries = entries + 1 end
   -- A set that has become empty is gone, and the next entry must set its expiry again.
-  window.live, window.tidy = window.live - entries, false
+  window.live, window.tidy, window.oldest = window.live - entries, false, nil
   return time, entries
 end
 
