@@ -255,15 +255,13 @@ describe.each(stackNames)('with %s', (name) => {
 
   it('the warning about a long hold says when the lock only waits for a commit', async () => {
     const { locks } = await start({ lock: { redis: undefined, store: new MemoryLockStore() } });
-    await db.transaction(async () => {
+    const transaction = db.transaction(async () => {
       jest.useFakeTimers({ doNotFake: ['nextTick', 'setImmediate'] });
-      try {
-        await locks.withLock('done', () => {});
-        await locks.withLock('working', () => jest.advanceTimersByTimeAsync(70_000));
-      } finally {
-        jest.useRealTimers();
-      }
+      await locks.withLock('done', () => {});
+      await locks.withLock('working', () => jest.advanceTimersByTimeAsync(70_000));
     });
+    // The fake clock stays until the locks are released, since by the real one their leases may be over.
+    await transaction.then(() => nextTurn()).finally(jest.useRealTimers);
     expect(logged(/"done".*over a minute/)).toMatchObject([
       { text: expect.stringMatching(/commit|transaction/) },
     ]);
