@@ -61,7 +61,9 @@ describe('the health check', () => {
     const proxy = await startProxy(server);
     afterTest(() => proxy.stop());
     const { http } = await startApp({ lock: { redis: server.url }, ...spec });
-    await startContext({ lock: { redis: proxy.url, ttl: '30s' } });
+    const { locks } = await startContext({ lock: { redis: proxy.url, ttl: '30s' } });
+    // A quiet period waits only for instances that have taken a lock.
+    await locks.withLock('order:7', () => {}, { wait: '30s' });
     const gives = (reason: RegExp) =>
       eventually(async () => expect((await http.get('/health')).body.error.locks.reason).toMatch(reason));
 
