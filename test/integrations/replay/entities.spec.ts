@@ -9,6 +9,7 @@ import {
 } from '@nestjs/common';
 import { Exclude, Expose, Transform, Type } from 'class-transformer';
 import Decimal from 'decimal.js';
+import { DateTime } from 'luxon';
 import { model, Schema, Types } from 'mongoose';
 import { Idempotent, ResultNotKeptError } from 'nestjs-locked';
 import { BaseEntity, Column, Entity, ManyToOne, OneToMany, PrimaryColumn } from 'typeorm';
@@ -189,6 +190,17 @@ describe('a Mongoose document', () => {
     expect(await storedResults(redis.server)).toEqual([expect.not.stringContaining('secret')]);
   });
 
+  it('comes back with its bytes and its maps', async () => {
+    const File = model('File', new Schema({ bytes: Buffer, meta: { type: Map, of: String } }));
+    const file = new File({ bytes: Buffer.from('a'), meta: { order: '7' } });
+    const first = { file, meta: file.meta };
+    expect(JSON.stringify(await replayOf(first))).toBe(JSON.stringify(first));
+  });
+
+  it('is not made again from its fields, since its toJSON would then show less', async () => {
+    expect(await replayOf(order(), [Order, model('Other', schema)])).toBe(410);
+  });
+
   it('comes back as a document with a pair of functions', async () => {
     const entry = {
       type: Order,
@@ -206,4 +218,24 @@ describe('a Mongoose document', () => {
     const copy = await replayOf(first, [Order]);
     expect([JSON.stringify(first), '410']).toContain(JSON.stringify(copy));
   });
+});
+
+it("a Luxon date in types is not made again by its constructor, which would give the replay's time", async () => {
+  const clock = jest.spyOn(Date, 'now').mockReturnValue(Date.now());
+  const replayed = await replayOf({ paidAt: DateTime.now() }, [DateTime]).finally(() => clock.mockRestore());
+  expect(replayed).toBe(410);
+});
+
+it('a Decimal that @Transform() turns into cents is not kept', async () => {
+  class Fee {
+    @Transform(({ value }) => value.times(100).toNumber()) amount = new Decimal('1.5');
+  }
+  expect(await replayOf(new Fee())).toBe(410);
+});
+
+it('a keepIf that gives nothing for a success still remembers it', async () => {
+  const { locks } = await startContext();
+  const keepIf = ({ error }: any) => error?.declined;
+  await locks.idempotent('key', () => 'first', { keepIf });
+  expect(await locks.idempotent('key', () => 'a second run', { keepIf })).toBe('first');
 });

@@ -87,6 +87,16 @@ class Payments {
   async pay(@Args('order') _order: number) {
     return new Paid();
   }
+  @Mutation(() => Order)
+  @Idempotent(KEY)
+  async entity() {
+    return new (class Entity {
+      run = ++runs;
+      get label() {
+        return `Order ${this.run}`;
+      }
+    })();
+  }
   @Mutation(() => Basket)
   @Idempotent(KEY)
   async basket() {
@@ -147,4 +157,18 @@ it('a key that the client did not choose is shared by aliases', async () => {
   const call = await start();
   const data = await call('one: payOrder(order: 7) { run } two: payOrder(order: 7) { run }');
   expect(data).toEqual({ one: { run: 1 }, two: { run: 1 } });
+});
+
+it('an entity whose getter is a field of the schema gives a duplicate 410, and not null', async () => {
+  const mutate = await start();
+  expect(await mutate('entity { label }')).toEqual({ entity: { label: 'Order 1' } });
+  expect(await mutate('entity { label }')).toEqual(['entity RESULT_NOT_KEPT']);
+});
+
+it('@Idempotent on a resolver class, where it would cover nothing, is refused', () => {
+  class Orders {
+    @Mutation(() => String)
+    async order() {}
+  }
+  expect(() => Idempotent(KEY)(Orders)).toThrow(/Put it on each mutation/);
 });

@@ -19,6 +19,7 @@ import { type PacedWork, type Turn, turnOf } from '../recipes/limits/turn.js';
 import { rateLimit, type RateLimitOptions, resetRateLimit } from '../recipes/limits/rate-limit.js';
 import { periodicTurn, runOnce, type RunOnceOptions, type RunOnceResult } from '../recipes/jobs/run-once.js';
 import { bind, bindRequest } from './binding.js';
+import { inheritClassPolicies } from './decorators/class-decorator.js';
 import { addEntries } from './decorators/entry.js';
 import type { Limit } from './decorators/policy.js';
 import { compileModuleLimits } from './limits/module-limits.js';
@@ -237,6 +238,7 @@ export class LockService {
   /** Makes the decorators of an instance work although it was made with `new`. `request` stands in for a route's. */
   bind<T extends object>(instance: T, request?: object): T {
     if (request) bindRequest(instance, request);
+    inheritClassPolicies(instance.constructor);
     addEntries(Object.getPrototypeOf(instance) as object | null);
     return bind(instance, this.manager);
   }

@@ -35,12 +35,15 @@ export function typeormTransactionalStorage(): object | undefined {
   }
 }
 
-/** The classes that have `@ObjectType()`. */
-export function graphqlTypes(): (new () => object)[] {
+interface GraphqlType {
+  readonly target: new () => object;
+  readonly properties?: { readonly name: string }[];
+}
+
+/** The classes that have `@ObjectType()`, with their fields. */
+export function graphqlTypes(): GraphqlType[] {
   try {
-    const all: { target: new () => object }[] =
-      require('@nestjs/graphql').TypeMetadataStorage.getObjectTypesMetadata();
-    return all.map(({ target }) => target);
+    return require('@nestjs/graphql').TypeMetadataStorage.getObjectTypesMetadata();
   } catch {
     return [];
   }

@@ -6,7 +6,8 @@ import { idempotent } from '../../recipes/idempotent/idempotent.js';
 import { DUPLICATE_WAIT, type IdempotentOptions, resolveTerms } from '../../recipes/idempotent/terms.js';
 import { defaultWait } from '../jobs/listeners.js';
 import type { KeySource } from '../keys/key-template.js';
-import { handlesMessages, isEventStream, requestMethod } from '../nest-metadata.js';
+import { handlesMessages, isEventStream, requestMethod, transportOf } from '../nest-metadata.js';
+import { isGraphqlField } from '../replay/built-in-classes.js';
 import { idempotencyKey } from '../replay/idempotency-key.js';
 import { valueOf } from '../replay/replayed-value.js';
 import { watchForm } from '../replay/request-content.js';
@@ -53,6 +54,10 @@ export function Idempotent<Args extends unknown[] = []>(
 }
 
 function isCoveredByClass(route: object): boolean {
+  if (transportOf(route) === 'graphql')
+    throw new TypeError(
+      'nestjs-locked: @Idempotent on a class covers only HTTP routes. Put it on each mutation',
+    );
   const method = requestMethod(route);
   const writes = method === RequestMethod.POST || method === RequestMethod.PATCH;
   return writes && !policiesOf(route).some(({ name }) => name === NAME);
@@ -69,7 +74,9 @@ function remembering(
       'nestjs-locked: @Idempotent cannot replay an @Sse route. Put it on the method that does the work',
     );
   const optional = flag('optional', givenOptional ?? false);
-  const terms = resolveTerms(manager, options, method.label, defaultWait(method, DUPLICATE_WAIT));
+  const given = resolveTerms(manager, options, method.label, defaultWait(method, DUPLICATE_WAIT));
+  const isResolver = transportOf(method.handler) === 'graphql';
+  const terms = isResolver ? { ...given, format: { ...given.format, isRead: isGraphqlField } } : given;
   const key = idempotencyKey(source, method, terms.shared);
   const fingerprintOf = fingerprinter(method, options.fingerprint, key.fromClient);
   const wholeRequest = key.fromClient && options.fingerprint == null;

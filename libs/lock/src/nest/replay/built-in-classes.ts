@@ -12,7 +12,11 @@ function errorNamed(name: string): Class | undefined {
 }
 
 function graphqlTypeNamed(name: string): Class | undefined {
-  return graphqlTypes().find((type) => type.name === name);
+  return graphqlTypes().find(({ target }) => target.name === name)?.target;
+}
+
+export function isGraphqlField(name: string): boolean {
+  return graphqlTypes().some(({ properties }) => properties?.some((field) => field.name === name));
 }
 
 export const BUILT_INS: BuiltIns = {

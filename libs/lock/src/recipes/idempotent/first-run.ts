@@ -107,7 +107,8 @@ export class FirstRun<T> {
     const byDefault = !('error' in outcome);
     if (!keepIf || outcome.error instanceof LockError) return byDefault;
     try {
-      return await keepIf(outcome);
+      // A function that only looks at errors, as with `error?.retryable`, gives nothing for a success.
+      return (await keepIf(outcome)) ?? byDefault;
     } catch (error) {
       // Its mistake must not make finished work run again.
       this.manager.log.write(

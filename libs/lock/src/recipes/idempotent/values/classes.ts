@@ -1,5 +1,6 @@
 // The classes whose instances come back as instances.
 import { refuse } from '../../../core/values.js';
+import { nameOf } from './shapes.js';
 
 export type Class<T = unknown> = abstract new (...args: never[]) => T;
 
@@ -23,6 +24,8 @@ export interface BuiltIns {
 export interface Classes {
   readonly listed: ReadonlyMap<string, TypeEntry>;
   readonly builtIns: BuiltIns;
+  /** Set on a resolver: whether GraphQL may read a member of this name. */
+  readonly isRead?: (name: string) => boolean;
 }
 
 export function withTypes<T extends Classes>(base: T, types: unknown): T {
@@ -34,7 +37,7 @@ export function withTypes<T extends Classes>(base: T, types: unknown): T {
     const paired = typeof entry?.store === typeof entry?.restore;
     if (typeof entry?.type !== 'function' || !entry.type.name || !paired)
       refuse('types', given, 'a list of named classes, or of { type, store, restore }');
-    const { name } = entry.type;
+    const name = nameOf(entry.type);
     if ((listed.get(name)?.type ?? entry.type) !== entry.type)
       throw new TypeError(
         `nestjs-locked: \`types\` has two classes named ${name}, and a result keeps only the name`,

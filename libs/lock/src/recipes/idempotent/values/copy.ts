@@ -12,6 +12,7 @@ import {
   isAtom,
   isInstance,
   isObject,
+  nameOf,
   setField,
   Uncopyable,
 } from './shapes.js';
@@ -31,6 +32,8 @@ export interface Copy {
 /** A replay has no use for these, and they may hold anything. */
 const ERROR_INTERNALS = ['stack', 'cause', 'options'];
 
+const NONSENSE = '?!';
+
 export class Copier {
   /** A release that does not restore instances would give a different value. */
   needsClasses = false;
@@ -39,6 +42,9 @@ export class Copier {
   private readonly seen = new Map<object, unknown>();
   /** The instances being copied that a replay can make only after their parts. No part can refer back to one. */
   private readonly madeLast = new Set<object>();
+
+  /** How many instances have lost their class. */
+  private flattened = 0;
 
   constructor(private readonly classes: Classes) {}
 
@@ -52,7 +58,7 @@ export class Copier {
   /** `declared` is the class that `@Type()` gives the value. */
   private copyOf(value: unknown, declared?: unknown): unknown {
     if (typeof value === 'function' || typeof value === 'symbol')
-      throw new Uncopyable(`it has a ${typeof value}`);
+      throw new Uncopyable(`it has a ${typeof value}. Return only data, such as a query's \`rows\``);
     if (!isObject(value)) return value;
     if (this.madeLast.has(value)) throw new Uncopyable(`${classNameOf(value)} refers to itself`);
     if (this.seen.has(value)) return this.seen.get(value);
@@ -60,9 +66,10 @@ export class Copier {
     if (entry) return this.copyInstance(value, entry);
     if (isAtom(value)) return value;
     if (isAnyStream(value)) throw new Uncopyable('it is a stream');
-    if (types.isMap(value))
+    if (types.isMap(value) && !hasToJson(value))
       return new Map([...value].map(([name, part]) => [this.copyOf(name), this.copyOf(part, declared)]));
-    if (types.isSet(value)) return new Set([...value].map((part) => this.copyOf(part, declared)));
+    if (types.isSet(value) && !hasToJson(value))
+      return new Set([...value].map((part) => this.copyOf(part, declared)));
 
     const fields = Object.entries(value).map(([name, part]) => ({ name, value: part }));
     if (Array.isArray(value)) {
@@ -70,10 +77,16 @@ export class Copier {
       return this.fill(value, new Array(value.length), items);
     }
     if (!isInstance(value) && !declared) return this.fill(value, {}, fields);
+    if (isInstance(value)) this.flattened++;
     const shown = shownForm(value, isInstance(value) ? (declared ?? value.constructor) : declared);
     if ('json' in shown) return this.copyOf(shown.json);
     const standIn = this.fill(value, {}, shown);
-    this.copyVirtuals(value, standIn);
+    const virtuals = this.copyVirtuals(value, standIn);
+    const members = [...Object.keys(value), ...gettersOf(value)];
+    this.requireUnread(
+      value,
+      members.filter((name) => Reflect.get(standIn, name) === undefined && !virtuals.includes(name)),
+    );
     return standIn;
   }
 
@@ -98,25 +111,44 @@ export class Copier {
     if (marks && kept.length < fields.length) requireSameMembers(instance, kept, marks);
     this.needsClasses ||=
       making !== 'fields' ||
-      this.classes.listed.has(entry.type.name) ||
+      this.classes.listed.has(nameOf(entry.type)) ||
       kept.some(({ name }) => marks?.exposed.size || marks?.transformsOf(name).length);
     const typed = kept.map((field) => ({ ...field, type: marks?.typeOf(instance, field.name) }));
+    this.requireUnread(
+      instance,
+      fields.filter((field) => !kept.includes(field)).map(({ name }) => name),
+    );
     if (making !== 'fields') this.madeLast.add(instance);
+    const { flattened } = this;
     const standIn = this.fill(instance, {}, typed);
     this.madeLast.delete(instance);
-    this.instances.push([standIn, entry.type.name, making]);
+    // An ORM's `toJSON` calls on its parts, and gives other JSON if they are plain.
+    if (making === 'fields' && hasToJson(instance) && this.flattened > flattened)
+      throw needsPair(instance, 'has a `toJSON`, and parts whose classes are not in `types`');
+    this.instances.push([standIn, nameOf(entry.type), making]);
     return standIn;
   }
 
+  /** GraphQL reads an instance's members and not its JSON, so one that the copy lacks would be `null` on a replay. */
+  private requireUnread(instance: object, lost: string[]): void {
+    const name = lost.find((each) => this.classes.isRead?.(each) && Reflect.get(instance, each) != null);
+    if (name)
+      throw needsPair(
+        instance,
+        `would come back without \`${name}\`, which is a field in the GraphQL schema`,
+      );
+  }
+
   /** GraphQL reads a Mongoose document's `id` and other virtual fields, which its JSON leaves out. */
-  private copyVirtuals(document: object, standIn: object): void {
+  private copyVirtuals(document: object, standIn: object): string[] {
     const { $isMongooseDocumentPrototype, schema } = document as MongooseDocument;
-    if (!$isMongooseDocumentPrototype) return;
+    if (!$isMongooseDocumentPrototype) return [];
     const names = Object.keys(schema?.virtuals ?? {}).filter((name) => !(name in standIn));
     this.virtuals.push([
       standIn,
       Object.fromEntries(names.map((name) => [name, this.copyOf(Reflect.get(document, name))])),
     ]);
+    return names;
   }
 }
 
@@ -146,11 +178,18 @@ function partsOf(instance: object, { type, store }: TypeEntry): { making: Making
   return { making: 'fields', fields };
 }
 
+/** Luxon's constructor ignores text and gives the present time, which would match a date that has just been made. */
 function remakes(type: Class, json: unknown): boolean {
+  const ofNonsense = jsonFrom(type, NONSENSE);
+  const readsArgument = ofNonsense == null || ofNonsense === 'NaN' || String(ofNonsense).includes(NONSENSE);
+  return readsArgument && Object.is(jsonFrom(type, json), json);
+}
+
+function jsonFrom(type: Class, argument: unknown): unknown {
   try {
-    return Object.is((Reflect.construct(type, [json]) as { toJSON(): unknown }).toJSON(), json);
+    return (Reflect.construct(type, [argument]) as { toJSON(): unknown }).toJSON();
   } catch {
-    return false;
+    return undefined;
   }
 }
 

@@ -38,7 +38,13 @@ export function hasToJson(value: object): value is { toJSON(): unknown } {
 }
 
 export function classNameOf(instance: object): string {
-  return (instance.constructor as { name?: string } | undefined)?.name || 'an anonymous class';
+  return nameOf(instance.constructor) || 'an anonymous class';
+}
+
+/** The class of every Mongoose model is called `model`. */
+export function nameOf(type: object | undefined): string {
+  const { name, modelName } = (type ?? {}) as { name?: string; modelName?: string };
+  return modelName ?? name ?? '';
 }
 
 /** Whether an instance has more to it than its fields show: private fields, or the slots of a built-in class. */

@@ -1,6 +1,6 @@
 // What stands for an instance whose class will not come back. It is good enough only if a client gets the same JSON
 // from it, and the code that reads one of its plain fields gets the same value.
-import { isDeepStrictEqual } from 'node:util';
+import { isDeepStrictEqual, types } from 'node:util';
 import { type Marks, marksOf, TO_PLAIN } from './class-transformer.cjs';
 import { classNameOf, hasToJson, hidesState, isAtom, isInstance, isObject, Uncopyable } from './shapes.js';
 
@@ -20,11 +20,13 @@ function needsType(instance: object, why: string): Uncopyable {
 /** Gives the instance's fields, or what its `toJSON` gives where that is no record. */
 export function shownForm(instance: object, type: unknown): Field[] | { json: unknown } {
   if (!hasToJson(instance)) {
+    if (types.isNativeError(instance))
+      throw needsType(instance, 'is an error class that would not come back');
     if (hidesState(instance)) throw needsType(instance, 'has private state');
     return markedFields(instance, type, Object.entries(instance));
   }
   const json = instance.toJSON();
-  if (!isObject(json) || Array.isArray(json) || isAtom(json)) return { json };
+  if (!isObject(json) || Array.isArray(json) || isAtom(json) || types.isMap(json)) return { json };
   if (Object.keys(json).some((name) => isChanged(Reflect.get(instance, name), json[name])))
     throw needsType(instance, 'changes a field in its `toJSON`');
   return markedFields(instance, type, Object.entries(json));
@@ -62,7 +64,8 @@ function markedField(instance: object, marks: Marks, name: string, value: unknow
     throw needsType(instance, `shows \`${name}\` only under some options of the serializer`);
   if ((exposed?.name ?? name) !== name) throw needsType(instance, `renames \`${name}\` with @Expose()`);
   const shown = transformed(instance, marks, name, value);
-  if (isChanged(value, shown)) throw needsType(instance, `changes \`${name}\` with @Transform()`);
+  if (isChanged(value, shown) || isConverted(value, shown))
+    throw needsType(instance, `changes \`${name}\` with @Transform()`);
   return { name, value: shown, type: marks.typeOf(instance, name) };
 }
 
@@ -79,12 +82,21 @@ export function transformed(instance: object, marks: Marks, name: string, value:
   return shown;
 }
 
+/** Whether a transform has made more of an instance than its text, as when it turns a `Decimal` into cents. */
+function isConverted(own: unknown, shown: unknown): boolean {
+  if (!isObject(own) || !hasToJson(own) || shown === own || shown === undefined) return false;
+  return !isDeepStrictEqual(own.toJSON(), shown);
+}
+
 /**
  * A field that is left out has not changed. An instance in a field is no plain value, and may be shown in any way,
  * as an ORM shows a relation by its id.
  */
 function isChanged(own: unknown, shown: unknown): boolean {
   if (own === undefined || shown === undefined || own === shown || typeof own === 'function') return false;
+  // Mongoose shows bytes and a UUID through classes of the driver's.
+  if (isObject(shown) && (ArrayBuffer.isView(own) || (hasToJson(shown) && shown.toJSON() === own)))
+    return false;
   if (!isObject(own) || isAtom(own)) return !isDeepStrictEqual(own, shown);
   if (isInstance(own)) return false;
   return !isObject(shown) || Object.keys(shown).some((name) => isChanged(own[name], shown[name]));
