@@ -105,11 +105,12 @@ function createStore(options: LockModuleOptions, observer: boolean): LockStore {
   if (credentials != null && typeof credentials !== 'function') {
     throw new TypeError('nestjs-locked: `credentials` must be a function that gives { username, password }');
   }
+  const usualRole = redis ? 'alone' : 'member';
   const settings = {
     prefix: wellFormed('prefix', prefix),
     allowEviction: flag('allowEviction', allowEviction ?? false),
     evictionPolicy: evictionPolicy ? choice('evictionPolicy', evictionPolicy, EVICTION_POLICIES) : undefined,
-    role: observer ? 'observer' : redis ? 'alone' : 'member',
+    role: observer ? 'observer' : usualRole,
     name: 'Redis',
   } as const;
 

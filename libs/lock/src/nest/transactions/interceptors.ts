@@ -4,7 +4,7 @@ import { type ApplicationConfig, MetadataScanner } from '@nestjs/core';
 import { catchError, of, throwError } from 'rxjs';
 import type { LockManager } from '../../core/lock-manager.js';
 import { classPolicies, policiesOf, type Policy } from '../decorators/policy.js';
-import { interceptorsOf, isEventStream, setInterceptors } from '../nest-metadata.js';
+import { interceptorsOf, setInterceptors } from '../nest-metadata.js';
 import { isSubstituted } from '../replay/substitute-response.js';
 import { incomingOf } from '../request/incoming.js';
 import { isLockInterceptor } from '../request/lock.interceptor.js';
@@ -19,11 +19,9 @@ class CommitInterceptor {
   constructor(private readonly manager: LockManager) {}
 
   readonly intercept: NestInterceptor['intercept'] = (context, next) => {
-    const handler = context.getHandler();
-    const policies = policiesOf(handler);
+    const policies = policiesOf(context.getHandler());
     if (!awaitCommit(policies)) return next.handle();
-    // An event stream ends when its client leaves.
-    return runInterceptors(this.manager, { policies }, () => next.handle(), !isEventStream(handler)).pipe(
+    return runInterceptors(this.manager, { policies }, () => next.handle()).pipe(
       catchError((error) => {
         const { http } = incomingOf(context);
         // An interceptor may trip over the stored body, which a replay gives it in place of the method's value.

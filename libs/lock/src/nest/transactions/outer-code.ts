@@ -56,7 +56,7 @@ export function runOuterCode(
     return defer(() => {
       const isFirst = unclaimed.due < Infinity;
       unclaimed.clear();
-      return follow(isFirst ? transaction : begin(manager, outerCode), stream, true);
+      return follow(isFirst ? transaction : begin(manager, outerCode), stream);
     }).pipe(catchError(onError));
   };
 
@@ -82,16 +82,15 @@ export function runOuterCode(
   return 'subscribe' in (result as object) ? alsoStream(settled) : settled;
 }
 
-/** Runs interceptors as a transaction. With `finishesAlone`, a subscriber's leaving does not cost the work its commit. */
+/** Runs interceptors as a transaction. */
 export function runInterceptors(
   manager: LockManager,
   outerCode: OuterCode,
   run: () => Observable<unknown>,
-  finishesAlone: boolean,
 ): Observable<unknown> {
   const transaction = begin(manager, outerCode);
   // Not deferred, since Nest binds the interceptors below to the async context in which `run` is called.
-  return follow(transaction, transaction.within(run), finishesAlone);
+  return follow(transaction, transaction.within(run));
 }
 
 function begin(manager: LockManager, outerCode: OuterCode): Transaction {
@@ -105,11 +104,7 @@ async function fail(transaction: Transaction, error: unknown): Promise<never> {
 }
 
 /** Subscribes to `source` inside the transaction, which ends when the source does. */
-function follow(
-  transaction: Transaction,
-  source: Observable<unknown>,
-  finishesAlone: boolean,
-): Observable<unknown> {
+function follow(transaction: Transaction, source: Observable<unknown>): Observable<unknown> {
   const { calls } = transaction.outerCode as Watched;
   let ending: Promise<unknown> | undefined;
   let emittedWithLocks = false;
@@ -123,7 +118,9 @@ function follow(
   const watched = source.pipe(
     tap({
       next: () => (emittedWithLocks = transaction.keepsLocks),
-      complete: () => (ending = transaction.commit(undefined)),
+      complete: () => {
+        ending = transaction.commit(undefined);
+      },
     }),
     concatMap((value) => (emittedWithLocks ? afterRelease(value) : of(value))),
     concatWith(defer(async () => ending).pipe(ignoreElements())),
@@ -141,7 +138,7 @@ function follow(
     return () => {
       const running = calls.filter(({ unstoppable }) => unstoppable);
       if (!transaction.open) return;
-      if (!finishesAlone || emittedWithLocks || running.length === 0) return stop();
+      if (emittedWithLocks || running.length === 0) return stop();
       // The work goes on without its subscriber, so the outer code stays subscribed until it has committed.
       relay.subscribe({ next: stop, error: stop });
       for (const { answer } of running)

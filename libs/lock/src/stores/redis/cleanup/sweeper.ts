@@ -104,7 +104,8 @@ export class Sweeper {
         if (left.status === 'ok') await this.ask(index, `finish ${mark} ${left.value}`, name);
       }),
     );
-    return names.length > 0 ? 0 : next < 0 ? Infinity : next;
+    if (names.length > 0) return 0;
+    return next < 0 ? Infinity : next;
   }
 
   /** Deletes the key if it has ended, and gives how long it is still needed. */

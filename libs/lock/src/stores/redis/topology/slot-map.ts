@@ -48,9 +48,10 @@ export class SlotMap {
   localName(server: Server, series: (number: number) => string): string | undefined {
     return this.derive(`${server.address} ${series(0)}`, () => {
       const isHere = (slot: number): boolean => this.owners[slot] === server && !this.leaving.has(slot);
+      if (!this.owners.some((_, slot) => isHere(slot))) return undefined;
       // A hash tag in the prefix puts the whole series in one slot.
       const tagged = calculateSlot(series(0)) === calculateSlot(series(1));
-      const most = tagged ? 1 : this.owners.some((_, slot) => isHere(slot)) ? SERIES_MAX : 0;
+      const most = tagged ? 1 : SERIES_MAX;
       for (let number = 0; number < most; number++)
         if (isHere(calculateSlot(series(number)))) return series(number);
       return undefined;
