@@ -74,7 +74,13 @@ const time = flags.duration ?? (flags.short ? SHORT : '2m');
 const duration = await readDuration(time);
 
 const topologies = topology === 'all' ? TOPOLOGIES : [topology];
-const runs = topologies.map((name) => ({ topology: name, lock, seed, duration }));
+const runs = topologies.map((name) => ({
+  topology: name,
+  lock,
+  seed,
+  duration,
+  sideBySide: topologies.length,
+}));
 console.log(`Chaos on ${topologies.join(', ')} for ${time.trim()}, with seed ${seed}`);
 const control = flags.short && perform({ ...runs[0], lock: 'plain', duration: Math.min(duration, 30_000) });
 const results = await Promise.all(runs.map(perform));

@@ -10,7 +10,7 @@ const ONCE = { per: 1000 };
  * `large`, has a receipt of up to `bytes`.
  */
 const PAYMENTS = { every: 700, retried: 15, large: 0.15, bytes: 1_000_000 };
-/** A worker owes a short hold on each key in each `period`. The topologies together then pass a million grants in 15 minutes. */
+/** A worker owes a short hold on each key in each `period`. Three topologies at this pace keep one core busy. */
 const SHORT = { keys: 32, period: 520 };
 
 /** The keys of each kind of lock. */
@@ -35,8 +35,9 @@ function kindsFor({ topology, lock }) {
   return Object.keys(KEYS).filter((kind) => !refused.includes(kind));
 }
 
-/** A quorum takes half as many short holds, since its waiters poll five servers. */
-const periodFor = ({ topology }) => SHORT.period * (topology === 'quorum' ? 2 : 1);
+/** More runs than three share that load. A quorum takes half as many short holds, since its waiters poll five servers. */
+const periodFor = ({ topology, sideBySide = 1 }) =>
+  SHORT.period * Math.max(sideBySide / 3, 1) * (topology === 'quorum' ? 2 : 1);
 
 /** The Redis key of a lock. */
 const lockKey = (key) => (key === 'job' ? 'lock:run-once:job' : `lock:${key}`);
