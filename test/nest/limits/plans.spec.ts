@@ -152,6 +152,11 @@ it.each([
   [[{ key: 'a', limit: 1, per: '1m', skip: true }], /`skip`/],
   [[{ key: 'a', limit: 'a {user.plan}', per: '1m' }], /`limit` must be one placeholder/],
   [[{ key: '{header.authorization}', limit: 1, per: '1m' }], /credential/],
+  [[{ key: (request) => request.ip, limit: 1, per: '1m' }], /needs `counts`.*rateLimits\[0\]/],
+  [[{ key: '{ip}', limit: (request) => request.most, per: '1m' }], /needs `counts`/],
+  [[{ key: '{body.username}', limit: 1, per: '1m' }], /needs `counts`/],
+  [[{ key: '{header.x-api-key|hash}', limit: 1, per: '1m' }], /needs `counts`/],
+  [[{ key: '{header.Authorization}', limit: 1, per: '1m' }], /\{user.id\}.*\|hash/],
   [[{ key: 'a', limit: 1, per: '1m', counts: 'failures', cost: 1 }], /`cost` must be left out/],
 ])('start-up refuses %j as `rateLimits`', (rateLimits: any, cause) =>
   expect(startContext({ lock: { ...redis.options, rateLimits } })).rejects.toThrow(cause),

@@ -13,8 +13,11 @@ export function filterOf(text: string, header = ''): (value: string) => string {
     throw new TypeError(`nestjs-locked: the placeholder ${text} may end only in |hash or |plain`);
   // Hashing it unasked would give old and new instances different keys during a deploy.
   if (filters.length === 0 && CREDENTIAL.test(header) && !/idempoten/i.test(header)) {
+    const better = /^authorization$/i.test(header)
+      ? 'Use {user.id} if you can, since a client can spell one token in many ways, and each gets a key of its own. '
+      : '';
     throw new TypeError(
-      `nestjs-locked: ${text} looks like a credential, which would show in Redis, logs and traces. ` +
+      `nestjs-locked: ${text} looks like a credential, which would show in Redis, logs and traces. ${better}` +
         `Write {${source}|hash} to put a digest in the key. Old and new instances will not share that key during ` +
         `the deploy. Write {${source}|plain} to keep the key as it is`,
     );

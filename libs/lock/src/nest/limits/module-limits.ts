@@ -1,5 +1,5 @@
 // The module's `rateLimits`, which apply to every HTTP route.
-import { All, Body, Param, Query, Req } from '@nestjs/common';
+import { All, Body, Param, Query, Req, UseGuards } from '@nestjs/common';
 import type { LockManager } from '../../core/lock-manager.js';
 import { knownOptions, refuse } from '../../core/values.js';
 import { RATE_OPTIONS } from '../../recipes/limits/rate-limit.js';
@@ -20,7 +20,11 @@ export interface ModuleRateLimit extends Omit<RateLimitedOptions<[request: never
 
 const NAMES = ['key', 'skip', 'counts', ...RATE_OPTIONS];
 
-/** Stands for any route, so that the module's keys and functions are read just as a decorator's are. */
+/**
+ * Stands for any route, so that the module's keys and functions are read just as a decorator's are.
+ * Any route may have a guard, and a limit that silently counted after it would not stop guessed passwords.
+ */
+@UseGuards({ canActivate: () => true })
 class AnyRoute {
   @All()
   handle(

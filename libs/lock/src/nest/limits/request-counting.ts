@@ -35,7 +35,7 @@ export function countingOf(
   const fromClient = [...kinds].some((kind) => kind !== 'param');
   if (fromClient && (hasGuards(handler) || hasGuards(method.host))) {
     fail(
-      "this rate limit is behind a guard, so it needs `counts`: 'requests' or 'failures' to count what the guard turns away, " +
+      "this rate limit covers a route that may be behind a guard, so it needs `counts`: 'requests' or 'failures' to count what the guard turns away, " +
         "as on a login, or 'calls' to count only what gets through. A key with {user.x} needs neither",
     );
   }
