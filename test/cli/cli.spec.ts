@@ -48,12 +48,12 @@ describe('nestjs-locked', () => {
   it('shows what a limited key has used, and its block', async () => {
     const { locks } = await startContext({ lock: redis.options });
     for (let call = 0; call < 3; call++)
-      await locks.rateLimit('login:[a]', { limit: 2, per: '15m', blockFor: '2h' });
+      await locks.rateLimit('login:[a]', { limit: 2, per: '890s', blockFor: '2h' });
     await locks.rateLimit('login:[a]:other', { limit: 2, per: '1m' });
     expect(cells((await cli('show', 'login:[a]')).out)).toEqual([
       ['Key', 'login:[a]'],
       [''],
-      ['Limit', 'per 15m'],
+      ['Limit', 'per 890s'],
       ['', 'used', '2'],
       ['', 'some free in', '15m'],
       ['', 'blocked for', '2h'],

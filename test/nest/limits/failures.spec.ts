@@ -28,6 +28,7 @@ describe.each(platforms)("`counts: 'failures'` on %s", (platform) => {
     class Passwords extends PassportStrategy(Strategy) {
       async validate(username: string, password: string) {
         checked.push(password);
+        if (password === 'outage') throw new Error('the database is away');
         if (password === 'right') await hold;
         return password === 'right' && { username };
       }
@@ -87,6 +88,13 @@ describe.each(platforms)("`counts: 'failures'` on %s", (platform) => {
       async () => expect(await look(locks)).toMatchObject({ allowed: true, remaining: 4 }),
       3000,
     );
+  });
+
+  it("counts the server's own errors, but starts no block for them", async () => {
+    const { login, locks } = await start();
+    for (let call = 0; call < 5; call++) await login('outage').expect(500);
+    await login('right').expect(429);
+    expect((await look(locks)).retryAfter).toBeLessThanOrEqual(900_000);
   });
 
   it('counts a failure that a filter has turned into a redirect', async () => {

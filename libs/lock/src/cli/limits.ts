@@ -38,12 +38,22 @@ export async function limitsOf(locks: LockService, key: string): Promise<Limits 
   return windows.length > 0 ? { windows } : undefined;
 }
 
+/** `resetRateLimit` needs a limit's `per` as it is, and `ms` rounds. */
+function exactly(span: number): string {
+  if (ms(ms(span) as ms.StringValue) === span) return ms(span);
+  return span % 1000 === 0 ? `${span / 1000}s` : `${span}ms`;
+}
+
 export function limitDetails(key: string, { windows, paced }: Limits): string {
   const rows = [['Key', key]];
   if (paced) rows.push(['Places in use', String(paced.placesInUse)], ['Waiters', String(paced.waiting)]);
   if (paced?.pausedFor) rows.push(['Paused for', ms(paced.pausedFor)]);
   for (const { name, per, used, resetAfter, blockedFor } of windows) {
-    rows.push([], ['Limit', `${name ? `${name}, ` : ''}per ${ms(per)}`], ['  used', String(used)]);
+    rows.push(
+      [],
+      ['Limit', name ? `${name}, per ${ms(per)}` : `per ${exactly(per)}`],
+      ['  used', String(used)],
+    );
     if (used > 0) rows.push(['  some free in', ms(resetAfter)]);
     if (blockedFor > 0) rows.push(['  blocked for', ms(blockedFor)]);
   }

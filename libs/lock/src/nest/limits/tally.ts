@@ -98,13 +98,14 @@ export class Tally {
 
   private endWithResponse({ raw }: HttpCall): void {
     // A client that leaves may have read the verdict from the time that it took, so its attempt stays counted.
-    finished(raw, (cut) => this.end(!cut && raw.statusCode < 400));
+    finished(raw, (cut) => this.end(!cut && raw.statusCode < 400, raw.statusCode >= 500));
   }
 
-  private end(answered = true): void {
+  /** An attempt that met the server's own error stays counted, but an outage must not get its users blocked. */
+  private end(answered = true, serverError = false): void {
     for (const attempt of this.attempts.splice(0)) {
       if (this.succeeded && answered) attempt.takeBack();
-      else void attempt.fail();
+      else if (!serverError) void attempt.fail();
     }
     for (const count of this.counts) count.keep();
   }
