@@ -2,7 +2,7 @@
 import { PassThrough } from 'node:stream';
 import { Logger } from '@nestjs/common';
 import { LockService, MemoryLockStore } from 'nestjs-locked';
-import { lastValueFrom, map, retry, timer } from 'rxjs';
+import { defer, lastValueFrom, map, retry, timer } from 'rxjs';
 import { failureOf, range } from '../../contract/helpers';
 import { Provider } from './provider';
 
@@ -14,6 +14,9 @@ let locks: LockService;
 const sleep = (span: number) => new Promise((resolve) => setTimeout(resolve, span));
 const pass = jest.advanceTimersByTimeAsync;
 const started = (options, key = 'llm') => locks.pace(key, () => performance.now(), options);
+
+const usedTokens = async () =>
+  1e6 - (await locks.rateLimit('pace:llm:tokens', { limit: 1e6, per: '61s', cost: 0 })).remaining;
 
 async function finish<T>(call: Promise<T>): Promise<T> {
   let done = false;
@@ -152,6 +155,52 @@ describe('work that returns a stream keeps its places until the stream ends', ()
   });
 });
 
+describe('a stream', () => {
+  const options = { limits: { tokens: { limit: 1000, per: '1m' } }, cost: { tokens: 100 }, concurrency: 2 };
+
+  it('that is a generator, and is first read late, counts once and has a live signal', async () => {
+    const stream = await locks.pace(
+      'llm',
+      async function* (turn) {
+        yield turn.signal.aborted;
+        await turn.settle({ tokens: 10 });
+      },
+      options,
+    );
+    await pass(500);
+    expect(await usedTokens()).toBe(0);
+    for await (const aborted of stream) expect(aborted).toBe(false);
+    expect(await usedTokens()).toBe(10);
+  });
+
+  it('that the work gave after it had awaited something stays counted, though nobody reads it', async () => {
+    await locks.pace('llm', () => Promise.resolve((async function* () {})()), options);
+    await pass(500);
+    expect(await usedTokens()).toBe(100);
+  });
+
+  it('settles the turn of each retry', async () => {
+    const work = ({ settle }) =>
+      defer(() => settle({ tokens: 300 }).then(() => Promise.reject(new Error('429'))));
+    const stream = await locks.pace('llm', work, options);
+    await finish(failureOf(lastValueFrom(stream.pipe(retry(2)))));
+    expect(await usedTokens()).toBe(900);
+  });
+});
+
+it('a call from inside the work on its own places fails at once', async () => {
+  const nested = (options) => locks.pace('llm', () => started(options), options);
+  expect(await nested({})).toBe(0);
+  expect((await finish(failureOf(nested({ concurrency: 1 })))).code).toBe('LOCK_DEADLOCK');
+  expect(performance.now()).toBeLessThan(1000);
+});
+
+it('a cost may be a fraction as text, but a pause as text needs its unit', async () => {
+  const options: any = { limits: { tokens: { limit: 1000, per: '1m' } }, cost: { tokens: '2.5' } };
+  await expect(locks.pace('llm', ({ pause }) => pause(' 2 '), options)).rejects.toThrow(/`pause`.*'2s'/);
+  expect(await usedTokens()).toBe(3);
+});
+
 it('a call whose gate is released by force queues again', async () => {
   const options = { limits: { a: { limit: 1, per: '10s' } } };
   await started(options);
@@ -200,5 +249,7 @@ it.each([
   [{ limits: { a: { limit: 5, per: '1m' } }, cost: { a: 6 } }, /`cost.a`.*0 to 5/],
   [{ limits: { a: { limit: 5, per: '1m' } }, cost: 2 }, /`cost` must be an object/],
   [{ concurrency: 4, weight: 5 }, /`weight`.*1 to 4/],
+  [{ weight: 2 }, /`weight`.*`concurrency`/],
+  [{ limits: { a: null } }, /`limits` must be windows by name/],
   [{ concurrency: 0 }, /`concurrency`/],
 ])('refuses %j at once', (options, cause) => expect(started(options)).rejects.toThrow(cause));

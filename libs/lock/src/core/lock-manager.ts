@@ -1,7 +1,7 @@
 import { LockCall, type LockRequest } from './acquire.js';
-import type { Cancellation } from './cancellation.js';
+import { type Cancellation, Canceller } from './cancellation.js';
 import { ClaimTable } from './claim-table.js';
-import { now, sleep } from './clock.js';
+import { Alarm, now, sleep } from './clock.js';
 import { Deadline } from './deadline.js';
 import { LockError, LockUnavailableError } from './errors.js';
 import { type Census, channels } from './events.js';
@@ -28,10 +28,16 @@ export interface AskOptions {
   readonly once?: boolean;
 }
 
+/** How long before the drain's time is up a paced call stops waiting, so that its gate is not taken for running work. */
+const DRAIN_NOTICE = 50;
+
 /** Takes locks from one store and runs work under them, from start-up to shutdown. */
 export class LockManager {
   /** Tells a manager from a mock, also where the package is loaded twice. */
   readonly isLockManager = true;
+  /** Ends the waits of paced calls when the drain is over. `drained` is set from then on. */
+  readonly drainEnd = new Canceller();
+  drained = false;
   /** Private even to `util.inspect`, since the store has the password. */
   readonly #table: ClaimTable;
   readonly #census: Census = () => ({
@@ -175,8 +181,15 @@ export class LockManager {
 
   /** Returns when no locked work runs or waits. Locks can be taken again afterwards. */
   async drain(timeout: number): Promise<void> {
+    const endWaits = (): void => {
+      this.drained = true;
+      this.drainEnd.cancel(new LockUnavailableError('pace', new Error('the application is shutting down')));
+    };
+    const timeUp = new Alarm(endWaits).in(Math.max(timeout - DRAIN_NOTICE, 0));
     await serveCurrentCalls(this.#table, timeout);
     await finishRunningWork(this.#table, timeout);
+    timeUp.clear();
+    endWaits();
     if (!this.#closing) this.#table.admits = 'all';
   }
 

@@ -27,7 +27,12 @@ export interface RateRequest {
   readonly cost: number;
   /** How long to block the key if this finds it over its limit. */
   readonly blockFor?: number;
+  /** The part of `cost` that a settlement has made to count in the following window too. */
+  readonly debt?: number;
 }
+
+/** What a settled call now has in the window. Its `cost` leaves out an estimate that had left the window. */
+export type Settlement = Required<Pick<RateRequest, 'cost' | 'debt'>>;
 
 /** One window of a key, for operators. Times are in milliseconds. */
 export interface RateState {
@@ -56,7 +61,7 @@ export interface RateStore {
   /** Says that the call has failed. Gives whether it was the failure that reached the limit, and started a block. */
   fail(request: RateRequest): Reply<Answer<boolean>>;
   /** Changes the call's cost, and adds `SETTLED` to its id. What no longer fits also counts in the following window. */
-  settle(request: RateRequest, cost: number): Reply<Answer<void>>;
+  settle(request: RateRequest, cost: number): Reply<Answer<Settlement>>;
   /** Refuses every call for `span`, unless a block that lasts longer does so already. */
   block(key: string, per: number, span: number): Reply<Answer<void>>;
   /** Says that the call will not be taken back, so that the store need not tell it from the others. */

@@ -1,8 +1,10 @@
 // One call, on its way through one wrapper's policies.
 import type { Cancellation } from '../../core/cancellation.js';
-import { isRefusal } from '../../core/errors.js';
+import { isRefusal, LockUnavailableError } from '../../core/errors.js';
+import type { HeldLock } from '../../core/held-lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import type { OuterCode, Transaction } from '../../core/transaction.js';
+import { isHarmfullyLost } from '../../recipes/limits/turn.js';
 import { findManager, noManager } from '../binding.js';
 import { dropEvent, isListener } from '../jobs/listeners.js';
 import { isQueueWorker, putJobOff } from '../jobs/queue-worker.js';
@@ -91,6 +93,8 @@ class MethodCall implements Call, WatchedCall {
   private readonly undos: (() => void)[] = [];
   /** The innermost outer code around this wrapper. */
   private readonly around: Transaction | undefined;
+  /** The locks that were held before any of the method's policies ran. */
+  private readonly callersLocks: readonly HeldLock[];
   /** The method itself has started, so its call is no longer refused, whatever it throws. */
   private started = false;
   /** What a policy in a wrapper below has thrown. A decorator between may wrap that in an error of its own. */
@@ -114,6 +118,7 @@ class MethodCall implements Call, WatchedCall {
     if (layer.entry && this.counted)
       this.onRefusal(() => counted.splice(0).forEach((each) => each.takeBack()));
     this.around = joinOuterCode(manager, this.policy, this);
+    this.callersLocks = this.above?.callersLocks ?? manager.heldLocks();
     this.tallies = [...(this.above?.tallies ?? counted)];
   }
 
@@ -172,6 +177,11 @@ class MethodCall implements Call, WatchedCall {
   }
 
   private startMethod(): unknown {
+    // One policy's lock may have been lost while a later policy waited, and the method would run beside the next holder.
+    const lost = this.manager
+      .heldLocks()
+      .find((lock) => !this.callersLocks.includes(lock) && isHarmfullyLost(lock));
+    if (lost) throw new LockUnavailableError(lost.key, lost.loss);
     this.markStarted();
     const method = (): unknown => this.layer.inner.apply(this.instance, this.args);
     // What the method calls is no part of the code around it.

@@ -40,6 +40,8 @@ export class Count {
   private open = false;
   /** The store may be waiting to hear that the call is kept. */
   private crowded = false;
+  /** The part of its settled cost that is not in `request`, since it had left the window. */
+  private past = 0;
 
   /** The limits of one call share an `id`. */
   constructor(
@@ -100,7 +102,7 @@ export class Count {
     if (!this.open) return;
     this.open = false;
     if (this.crowded) this.rates.fold(this.request);
-    this.publish('counted', { cost: this.request.cost });
+    this.publish('counted', { cost: this.past + this.request.cost });
   }
 
   /** Keeps it as an attempt that has failed, which may start a block. Never rejects. */
@@ -117,9 +119,11 @@ export class Count {
   /** Replaces its cost. */
   async settle(cost: number): Promise<void> {
     const { request } = this;
-    if (cost === request.cost) return;
-    await this.manager.ask(request.key, () => this.rates.settle(request, cost));
-    this.request = { ...request, id: request.id + SETTLED, cost };
+    const rest = Math.max(cost - this.past, 0);
+    if (rest === request.cost) return;
+    const settled = await this.manager.ask(request.key, () => this.rates.settle(request, rest));
+    this.request = { ...request, ...settled, id: request.id + SETTLED };
+    this.past = cost - settled.cost;
     this.open ||= request.cost === 0;
     this.crowded = request.limit > RATE_WINDOW.entriesMax;
   }

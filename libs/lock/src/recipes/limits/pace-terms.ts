@@ -57,6 +57,8 @@ export function resolvePace(
   const base = { ...manager.defaults, wait: defaults.wait, maxHold: Infinity, reentrant: false };
   const label = labelOf(options, defaults.label);
   const limit = options.concurrency == null ? Infinity : concurrencyOf(options.concurrency);
+  if (options.concurrency == null && options.weight != null)
+    refuse('weight', options.weight, 'given with `concurrency`, whose places it takes');
   const most = Math.min(limit, WEIGHT_MAX);
   const weight =
     wholeUpTo(most, options.weight ?? 1) ||
@@ -92,7 +94,8 @@ export function resolveCosts(
     if (given == null) continue;
     const top = Math.min(most(rate), AMOUNT_MAX);
     // An estimate is often a quotient, such as a text's length over 4.
-    const amount = wholeUpTo(top, typeof given === 'number' && given > 0 ? Math.ceil(given) : given);
+    const positive = ['number', 'string'].includes(typeof given) && given > 0;
+    const amount = wholeUpTo(top, positive ? Math.ceil(given) : given);
     amounts.set(rate, amount ?? refuse(`cost.${name}`, given, `a number from 0 to ${top}`));
   }
   return amounts;
@@ -106,7 +109,7 @@ function resolveLimits(limits: NonNullable<PaceOptions['limits']>, label: string
   const example = "windows by name, such as { requests: { limit: 60, per: '1m' } }";
   if (typeof limits !== 'object' || Array.isArray(limits)) refuse('limits', limits, example);
   return Object.entries(limits).map(([name, window]) => {
-    if (!LIMIT_NAME.test(name) || typeof window !== 'object') refuse('limits', limits, example);
+    if (!LIMIT_NAME.test(name) || !window || typeof window !== 'object') refuse('limits', limits, example);
     knownOptions(window, ['limit', 'per']);
     const stated = finiteDuration(`limits.${name}.per`, window.per, 1);
     const per = stated + marginOf(stated);

@@ -1,5 +1,6 @@
 // Runs a paced call's work in its turn, and keeps its places for as long as the work, or its stream, goes on.
 import { finished, Stream as NodeStream } from 'node:stream';
+import { isGeneratorObject } from 'node:util/types';
 import { Alarm } from '../../core/clock.js';
 import { LockLostError } from '../../core/errors.js';
 import type { LockManager } from '../../core/lock-manager.js';
@@ -29,8 +30,11 @@ async function runTurn<T>(
   const { places } = turn;
   let result: T;
   try {
-    result = await places.within(() => Promise.resolve(work(turn)));
-    if (isStream(result)) return keepForSubscriber(manager, request, turn, result) as T;
+    let returned: unknown;
+    result = await places.within(() => Promise.resolve((returned = work(turn))));
+    // Work that gives a generator only after it has awaited something may have sent its request already.
+    if (isStream(result))
+      return keepForSubscriber(manager, request, turn, result, isGeneratorObject(returned)) as T;
   } catch (error) {
     await turn.end();
     throw error;
@@ -50,17 +54,21 @@ function keepForSubscriber(
   request: PaceRequest,
   turn: HeldTurn,
   stream: Stream,
+  nothingSent: boolean,
 ): Stream {
   const unclaimed = new Alarm(() => {
-    turn.places.interrupt(
-      new LockLostError(request.key, new Error('nobody subscribed to its stream in time')),
-    );
+    if (nothingSent) turn.takeBack();
+    else
+      turn.places.interrupt(
+        new LockLostError(request.key, new Error('nobody subscribed to its stream in time')),
+      );
     void turn.end();
   }).in(SUBSCRIBER_WAIT);
   const run: RunLocked = async (work, cancellation) => {
     const kept = unclaimed.due < Infinity;
     unclaimed.clear();
     const own = kept ? turn : await takeTurn(manager, { ...request, cancellation });
+    turn.continueIn(own);
     return runTurn(manager, request, own, ({ places }) => work(places));
   };
   return lockedStream(stream, run, request.freesOnUnsubscribe ? 0 : request.terms.settings.ttl);

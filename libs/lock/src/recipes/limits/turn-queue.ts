@@ -2,14 +2,14 @@
 // and asks the windows, so calls start in order, heavy ones neither deadlock nor starve, and a long queue costs nothing.
 import { type Cancellation, either, fromSignal } from '../../core/cancellation.js';
 import { Alarm, now } from '../../core/clock.js';
-import { LockBusyError, LockUnavailableError } from '../../core/errors.js';
+import { isRefusal, LockBusyError, LockDeadlockError, LockUnavailableError } from '../../core/errors.js';
 import { channels } from '../../core/events.js';
 import type { HeldLock } from '../../core/held-lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
-import { RECHECK } from '../../core/time-limits.js';
+import { GRACE, RECHECK } from '../../core/time-limits.js';
 import { Count, countTogether } from './count.js';
 import { marginOf, paceNames, type PaceTerms } from './pace-terms.js';
-import { HeldTurn } from './turn.js';
+import { HeldTurn, turnOf } from './turn.js';
 
 /** On a Redis that is always slow, every call is as late as the next, and asking again does not help. */
 const RECOUNTS_MAX = 2;
@@ -18,6 +18,8 @@ export interface PacedCall {
   readonly key: string;
   readonly terms: PaceTerms;
   readonly cancellation?: Cancellation;
+  /** An event's listener inherits the async context of work that need not wait for it, so those locks are not its own. */
+  readonly listens?: boolean;
 }
 
 /** Waits until the call may start, and counts it. If it throws, the call has used nothing. */
@@ -26,36 +28,68 @@ export async function takeTurn(manager: LockManager, call: PacedCall): Promise<H
   const start = now();
   const publish = (error?: unknown): void =>
     channels.paced.publish({ key, keys: [key], label: terms.label, waited: now() - start, error });
+  const chain = call.listens ? [] : manager.heldLocks();
+  const locks = chain.filter((lock) => !turnOf(lock));
   try {
-    const turn = await new TurnWait(manager, call, start + terms.settings.wait).run();
+    refuseDeadlock(manager, call, chain);
+    const turn = await new TurnWait(manager, call, locks).run();
     publish();
     return turn;
-  } catch (error) {
+  } catch (cause) {
+    let error = cause;
+    if (locks.some(({ loss }) => loss && loss === cause)) error = new LockUnavailableError(key, cause);
+    else if (manager.drained && isRefusal(cause)) error = shuttingDown(key);
     publish(error);
     throw error instanceof LockBusyError ? new LockBusyError(key, error.retryAfter) : error;
   }
+}
+
+/** Once every place is held by such a call, none can go on. It fails every time, and not only under load. */
+function refuseDeadlock(manager: LockManager, { key, terms }: PacedCall, chain: readonly HeldLock[]): void {
+  const limits = chain.map((lock) => lock.entryOf(paceNames.places(key))?.lease.limit ?? Infinity);
+  if (limits.every((limit) => limit === Infinity)) return;
+  const message = `${terms.label} asked for a turn on "${key}" from inside its own. Call it after that work has ended`;
+  manager.log.write('error', 'deadlock', message);
+  throw new LockDeadlockError(key);
 }
 
 class TurnWait {
   private readonly key: string;
   private readonly terms: PaceTerms;
   private readonly caller: Cancellation | undefined;
+  private readonly end: number;
+  private readonly gateEnd: number;
 
+  /** The wait ends if one of the caller's `locks` is lost, since the work would start beside the next holder. */
   constructor(
     private readonly manager: LockManager,
     { key, terms, cancellation }: PacedCall,
-    private readonly end: number,
+    private readonly locks: readonly HeldLock[],
   ) {
-    const { signal } = terms.settings;
+    const { signal, wait } = terms.settings;
     this.key = key;
     this.terms = terms;
-    this.caller = either(cancellation, signal && fromSignal(signal));
+    // After the drain, a call waits only for others that are starting, or a queue's worker would hold shutdown up.
+    const { drained } = manager;
+    this.end = now() + (drained ? 0 : wait);
+    this.gateEnd = now() + (drained ? Math.min(wait, GRACE) : wait);
+    this.caller = [
+      signal && fromSignal(signal),
+      drained ? undefined : manager.drainEnd,
+      ...locks.map((lock) => lock.cancellation),
+    ].reduce(either, cancellation);
   }
 
   async run(): Promise<HeldTurn> {
     const { manager, key, terms } = this;
     for (;;) {
-      const gate = await this.acquire([paceNames.gate(key)], 1, `${terms.label} (queue)`, this.caller);
+      const gate = await this.acquire(
+        [paceNames.gate(key)],
+        1,
+        `${terms.label} (queue)`,
+        this.caller,
+        this.gateEnd,
+      );
       let places: HeldLock | undefined;
       try {
         const atGate = either(this.caller, gate.cancellation);
@@ -64,9 +98,10 @@ class TurnWait {
         const counts = await this.countWhenAllowed(either(atGate, places.cancellation)!);
         const turn = new HeldTurn(manager, key, terms, places, counts);
         // A process that was blocked reads its answer before any timer can say that its leases have ended.
-        if (!places.loss) return turn;
+        const loss = [...this.locks, places].find((lock) => lock.loss)?.loss;
+        if (!loss) return turn;
         turn.takeBack();
-        throw places.loss;
+        throw loss;
       } catch (error) {
         void places?.release();
         // The work has not started, so a call whose gate or places were lost only has to queue again.
@@ -83,8 +118,9 @@ class TurnWait {
     limit: number,
     label: string,
     cancellation?: Cancellation,
+    end = this.end,
   ): Promise<HeldLock> {
-    const settings = { ...this.terms.settings, limit, wait: this.timeLeft(), signal: undefined };
+    const settings = { ...this.terms.settings, limit, wait: this.timeLeft(end), signal: undefined };
     return this.manager.acquire({ keys, settings, label, cancellation, standing: true });
   }
 
@@ -108,17 +144,20 @@ class TurnWait {
       }
       const { retryAfter } = refusing.result!;
       if (refusing.hopeless || now() >= this.end) throw new LockBusyError(key, retryAfter);
-      if (manager.stopping && manager.heldLocks().length === 0)
-        throw new LockUnavailableError(key, new Error('the application is shutting down'));
+      if (manager.stopping && manager.heldLocks().length === 0) throw shuttingDown(key);
       // A running call may give back part of its estimate at any moment, so the windows are asked again soon.
       const recheck = refusing === counts[0] ? RECHECK : Math.min(RECHECK, refusing.rate.per / 50);
       await rest(Math.min(retryAfter, recheck, this.timeLeft()), cancellation);
     }
   }
 
-  private timeLeft(): number {
-    return Math.max(this.end - now(), 0);
+  private timeLeft(end = this.end): number {
+    return Math.max(end - now(), 0);
   }
+}
+
+function shuttingDown(key: string): Error {
+  return new LockUnavailableError(key, new Error('the application is shutting down'));
 }
 
 /** Sleeps, but no longer once it is cancelled. The next request then throws the reason. */

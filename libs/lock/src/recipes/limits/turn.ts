@@ -2,7 +2,7 @@ import { channels } from '../../core/events.js';
 import type { HeldLock } from '../../core/held-lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { describe } from '../../core/log.js';
-import { type Duration, finiteDuration } from '../../core/values.js';
+import { type Duration, finiteDuration, refuse } from '../../core/values.js';
 import type { Count } from './count.js';
 import { type Costs, paceNames, type PaceTerms, resolveCosts } from './pace-terms.js';
 
@@ -27,11 +27,20 @@ export function turnOf(lock: HeldLock): Turn | undefined {
   return (lock as { [TURN]?: Turn })[TURN];
 }
 
+/** Whether it is lost, unless it only shows that a paced call without `concurrency` is running. */
+export function isHarmfullyLost(lock: HeldLock): boolean {
+  return lock.loss !== undefined && (turnOf(lock) ?? lock).signal.aborted;
+}
+
 export class HeldTurn {
   /** What the work gets. Its functions are bound, so that it can be taken apart. */
   readonly given: Turn;
   /** Settlements, one after the other, and pauses. It never rejects. */
   private reports: Promise<unknown> = Promise.resolve();
+  /** The turns in which the work's stream runs, by their places, and the latest of them. */
+  private readonly subscriptions = new WeakMap<HeldLock, HeldTurn>();
+  private latest: HeldTurn | undefined;
+  private idleSignal: AbortSignal | undefined;
 
   constructor(
     private readonly manager: LockManager,
@@ -40,14 +49,13 @@ export class HeldTurn {
     readonly places: HeldLock,
     private readonly counts: readonly Count[],
   ) {
-    let signal: AbortSignal | undefined;
-    const { guardsPlaces } = this;
+    const current = (): HeldTurn => this.current();
     this.given = {
       get signal() {
-        return (signal ??= guardsPlaces ? places.signal : new AbortController().signal);
+        return current().signal;
       },
-      settle: (costs) => this.settle(costs),
-      pause: (duration) => this.pause(duration),
+      settle: (costs) => current().settle(costs),
+      pause: (duration) => current().pause(duration),
     };
     Object.defineProperty(places, TURN, { value: this.given });
   }
@@ -71,6 +79,22 @@ export class HeldTurn {
     for (const count of this.counts) count.takeBack();
   }
 
+  /** The work's stream knows only `given`, which must therefore stand for the turn of each subscription. */
+  continueIn(turn: HeldTurn): void {
+    this.subscriptions.set(turn.places, turn);
+    this.latest = turn;
+  }
+
+  private current(): HeldTurn {
+    if (!this.latest) return this;
+    const inChain = this.manager.heldLocks().map((lock) => this.subscriptions.get(lock));
+    return inChain.find(Boolean) ?? this.latest;
+  }
+
+  private get signal(): AbortSignal {
+    return this.guardsPlaces ? this.places.signal : (this.idleSignal ??= new AbortController().signal);
+  }
+
   private settle(costs: Costs): Promise<void> {
     const amounts = resolveCosts(costs, this.terms.rates);
     const named = this.counts.filter(({ rate }) => amounts.has(rate) && rate.limit < Infinity);
@@ -80,6 +104,13 @@ export class HeldTurn {
   }
 
   private pause(duration: Duration): Promise<void> {
+    // A `Retry-After` header is such text, and means seconds.
+    if (typeof duration === 'string' && /^\s*[\d.]+\s*$/.test(duration))
+      refuse(
+        'pause',
+        duration,
+        `text with a unit, such as '${duration.trim()}s', or a number of milliseconds`,
+      );
     const span = finiteDuration('pause', duration, 0);
     const { key, per } = paceNames.pause(this.key);
     const { rates } = this.manager.recipes('pace');

@@ -6,6 +6,7 @@ import {
   type RateStore,
   type RateVerdict,
   SETTLED,
+  type Settlement,
 } from '../../core/recipe-store.js';
 import { type Answer, answer } from '../../core/store.js';
 import { ExpiringMap } from './expiring-map.js';
@@ -73,20 +74,27 @@ class Window {
     return true;
   }
 
-  settle(request: RateRequest, cost: number, time: number): void {
+  settle(request: RateRequest, cost: number, time: number): Settlement {
     this.forget(time);
     const id = firstId(request.id);
     const call = this.calls.get(id);
-    const extra = cost - request.cost;
+    const owed = (call && request.debt) ?? 0;
+    if (call && owed > 0) this.enter(call.time + this.per, -owed);
+    const from = request.cost - owed;
+    const extra = cost - from;
     // Where the estimate has left the window, only what it fell short by is still to be counted.
     const [at, due] = call ? [call.time, cost] : [time, extra];
-    if (due <= 0) return this.uncount(request, time);
-    if (call && request.cost > call.amount) this.enter(at, call.amount - request.cost);
+    if (due <= 0) {
+      this.uncount({ ...request, cost: from }, time);
+      return { cost: 0, debt: 0 };
+    }
+    if (call && from > call.amount) this.enter(at, call.amount - from);
     this.entries -= call?.amount ?? 0;
     const debt = Math.max(Math.min(this.used() + due - request.limit, extra, due - 1), 0);
     // It replaces the call where that stands in the order.
     this.add(id, due - debt, at);
     if (debt > 0) this.enter(at + this.per, debt);
+    return { cost: due, debt };
   }
 
   block(span: number, time: number): void {
@@ -192,7 +200,7 @@ export class MemoryRates implements RateStore {
     return this.on(request, (window, time) => window.fail(request, time));
   }
 
-  async settle(request: RateRequest, cost: number): Promise<Answer<void>> {
+  async settle(request: RateRequest, cost: number): Promise<Answer<Settlement>> {
     return this.on(request, (window, time) => window.settle(request, cost, time));
   }
 

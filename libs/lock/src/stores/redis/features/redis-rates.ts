@@ -1,4 +1,10 @@
-import type { RateRequest, RateState, RateStore, RateVerdict } from '../../../core/recipe-store.js';
+import type {
+  RateRequest,
+  RateState,
+  RateStore,
+  RateVerdict,
+  Settlement,
+} from '../../../core/recipe-store.js';
 import { type Answer, answer, type Reply } from '../../../core/store.js';
 import type { Context, Operation, Outcome } from '../batching/operation.js';
 import { RATES, Verdict } from '../scripts/rates.js';
@@ -38,9 +44,15 @@ export class RedisRates implements RateStore {
     return this.submit(key, per, { action: `fail ${per} ${limit} ${blockFor}`, id }, Boolean);
   }
 
-  settle({ key, id, per, limit, cost: from }: RateRequest, to: number): Reply<Answer<void>> {
-    const action = `settle ${per} ${limit} ${from} ${to}`;
-    return this.submit(key, per, { action, id, keepFor: per }, nothing);
+  settle(
+    { key, id, per, limit, cost: from, debt: owed = 0 }: RateRequest,
+    to: number,
+  ): Reply<Answer<Settlement>> {
+    const action = `settle ${per} ${limit} ${from} ${to} ${owed}`;
+    return this.submit(key, per, { action, id, keepFor: per }, (outcome) => {
+      const [cost, debt] = outcome as number[];
+      return { cost, debt };
+    });
   }
 
   block(key: string, per: number, span: number): Reply<Answer<void>> {

@@ -17,7 +17,7 @@ export const RATES = script(`${OPEN_BATCH}${RUN_ACTIONS}
 --   uncount per cost                takes the call back                           OK
 --   fold per                        moves a call to the ledger, in a full set     OK
 --   fail per limit blockFor         moves a call to the ledger, and may block     1 if that started a block
---   settle per limit from to        changes the call's cost                       OK
+--   settle per limit from to owed   changes the call's cost                       { cost, debt }
 --   block per span                  refuses every call for that long              OK
 --   inspect per                     nothing                                       { used, resetAfter, blockedFor }
 --   reset                           forgets every call, and lifts a block         OK
@@ -257,17 +257,23 @@ function actions.fail(key, id, per, limit, blockFor)
   return 1
 end
 
-function actions.settle(key, id, per, limit, from, to)
+-- 'owed' is the debt that the call's last settlement gave.
+function actions.settle(key, id, per, limit, from, to, owed)
   local window, settled = open(key, per), id .. '${SETTLED}'
-  if countedAt(window, settled) then return OK end
-  local time = takeBack(window, id, from)
+  -- One that is sent twice no longer knows its debt, which then stays counted whatever follows.
+  if countedAt(window, settled) then return { to, 0 } end
+  local time = takeBack(window, id, from - owed)
+  if time and owed > 0 then
+    enter(window, time + per * 1000, -owed)
+    from = from - owed
+  end
   -- The estimate has left the window, so only what it fell short by is still to be counted.
   if not time then time, from, to = micros, 0, to - from end
-  if to <= 0 then return OK end
+  if to <= 0 then return { 0, 0 } end
   local debt = math.max(math.min(window.live + window.folded + to - limit, to - from, to - 1), 0)
   add(window, settled, to - debt, time)
   if debt > 0 then enter(window, time + per * 1000, debt) end
-  return OK
+  return { to, debt }
 end
 
 function actions.block(key, _, per, span)

@@ -1,0 +1,132 @@
+import { Injectable, Logger } from '@nestjs/common';
+import { Idempotent, Locked, MemoryLockStore, Paced, RateLimited } from 'nestjs-locked';
+import { eventually, failureOf, gate, startContext, useRedis } from '../harness';
+
+const redis = useRedis();
+const hourly = { limits: { calls: { limit: 1, per: '1h' } } };
+
+describe('a method does not start if its lock was lost while it waited', () => {
+  async function start() {
+    const [ran, asked, answer] = [jest.fn(), gate(), gate()];
+    const limit = async () => {
+      asked.open();
+      await answer;
+      return 5;
+    };
+    @Injectable()
+    class Accounts {
+      @Locked('account')
+      @Paced('bank', { ...hourly, wait: 3000 })
+      async paced() {
+        ran();
+      }
+      @Locked('account', { ttl: 1000 })
+      @Locked('ledger', { wait: 5000 })
+      async twice() {
+        ran();
+      }
+      @Idempotent('payment')
+      @Locked('account', { ttl: 1000 })
+      @RateLimited('payments', { limit, per: '1m' })
+      async limited() {
+        ran();
+      }
+    }
+    const context = await startContext({ lock: redis.options, providers: [Accounts] });
+    const loseLock = async () => {
+      await context.locks.forceRelease('account');
+      await context.locks.withLock('account', () => {}, { wait: 5000 });
+    };
+    return { ...context, accounts: context.app.get(Accounts), ran, asked, answer, loseLock };
+  }
+
+  it('for its turn', async () => {
+    const { accounts, locks, reaches, ran } = await start();
+    await locks.pace('bank', () => {}, hourly);
+    const call = failureOf(accounts.paced());
+    await reaches('account', 1);
+    await locks.forceRelease('account');
+    expect((await call).code).toBe('LOCK_UNAVAILABLE');
+    expect(ran).not.toHaveBeenCalled();
+  });
+
+  it('for a second lock', async () => {
+    const { accounts, locks, reaches, ran, loseLock } = await start();
+    const ledger = await locks.acquire('ledger');
+    const call = failureOf(accounts.twice());
+    await reaches('ledger', 1, 1);
+    await loseLock();
+    await ledger.release();
+    expect((await call).code).toBe('LOCK_UNAVAILABLE');
+    expect(ran).not.toHaveBeenCalled();
+  });
+
+  it('for its limit, and its duplicate then runs', async () => {
+    const { accounts, ran, asked, answer, loseLock } = await start();
+    const call = failureOf(accounts.limited());
+    await asked;
+    await loseLock();
+    answer.open();
+    expect((await call).code).toBe('LOCK_UNAVAILABLE');
+    await accounts.limited();
+    expect(ran).toHaveBeenCalledTimes(1);
+  });
+});
+
+it("shutdown refuses paced calls that wait, blames no work for them, and leaves a later hook's other calls alone", async () => {
+  const warn = jest.spyOn(Logger.prototype, 'warn');
+  let refused: string;
+  let late: unknown[];
+  const call = (key: string, options: object = hourly) =>
+    locks.pace(key, () => 'ran', { ...options, wait: 2000 }).catch(({ code }) => code);
+  // Nest's versions order modules differently, so either hook may be the one between the drain and the close.
+  class Flusher {
+    beforeApplicationShutdown = () => refused && !late && this.flush();
+    onApplicationShutdown = () => !late && this.flush();
+    async flush() {
+      const locked = locks.withLock('a', () => 'ran');
+      late = await Promise.all([call('bank'), call('mail', {}), call('mail', {}), locked]);
+    }
+  }
+  const lock = { ...redis.options, shutdownTimeout: 300 };
+  const { app, locks, reaches } = await startContext({ lock, providers: [Flusher] });
+  await call('bank');
+  void call('bank').then((code) => (refused = code));
+  await reaches('pace-places:bank', 1);
+  await app.close();
+  expect([refused, ...late]).toEqual(['LOCK_UNAVAILABLE', 'LOCK_UNAVAILABLE', 'ran', 'ran', 'ran']);
+  expect(warn.mock.calls.join()).not.toContain('outlasted');
+  warn.mockRestore();
+});
+
+describe.each(['Redis', 'memory'])('on %s, the last of several settlements is what counts', (store) => {
+  async function start(per: number, margin: number) {
+    const { locks } = await startContext({
+      lock: store === 'Redis' ? redis.options : { store: new MemoryLockStore() },
+    });
+    const look = { limit: 1e6, per: per + margin, cost: 0 };
+    const options = { limits: { tokens: { limit: 1000, per } }, cost: { tokens: 100 } };
+    return {
+      used: async () => 1e6 - (await locks.rateLimit('pace:llm:tokens', look)).remaining,
+      pace: (work) => locks.pace('llm', work, options),
+    };
+  }
+
+  it.each([[[1100, 1200, 1300, 1400, 1500]], [[1500, 200]], [[1500, 0]]])(
+    'after a debt: %j',
+    async (costs) => {
+      const { pace, used } = await start(60_000, 1000);
+      await pace(({ settle }) => Promise.all(costs.map((tokens) => settle({ tokens }))));
+      expect(await used()).toBe(costs.at(-1));
+    },
+  );
+
+  it('less what has left the window', async () => {
+    const { pace, used } = await start(1000, 50);
+    await pace(async ({ settle }) => {
+      await eventually(async () => expect(await used()).toBe(0), 3000);
+      for (const tokens of [300, 400]) await settle({ tokens });
+    });
+    expect(await used()).toBe(300);
+  });
+});
