@@ -15,7 +15,7 @@ describe('a method does not start if its lock was lost while it waited', () => {
     };
     @Injectable()
     class Accounts {
-      @Locked('account')
+      @Locked('account', { ttl: 1000 })
       @Paced('bank', { ...hourly, wait: 3000 })
       async paced() {
         ran();
