@@ -65,7 +65,7 @@ scenario('doctor fails for just those users with whom start-up fails', ['single'
   for (const [index, [rules, fit, trouble]] of users.entries()) {
     await server.client.acl('SETUSER', `user${index}`, ...`on >secret ~* &* +@all ${rules}`.split(' '));
     const user = at(`redis://user${index}:secret@${host}:${server.port}`);
-    const found = await doctor(user);
+    const found = await doctor(user, '--allow-eviction');
     expect([rules, found.fit, await starts(world, user)]).toEqual([rules, fit, fit]);
     expect(found.troubles.filter((line) => !line.startsWith('warn eviction')).join('\n')).toMatch(trouble);
     expect(found.text).not.toContain('secret');
@@ -78,7 +78,7 @@ scenario(
   async (world) => {
     const server = await world.start({ config: { user: 'default on nopass ~* &* +@all -info' } });
 
-    expect((await doctor(server)).text).toMatch(/^warn eviction .*`evictionPolicy`.*will not start/m);
+    expect((await doctor(server)).text).toMatch(/^fail eviction .*`evictionPolicy`.*will not start/m);
     expect((await doctor(server, '--allow-eviction')).text).not.toContain('evictionPolicy');
     await expect(world.service(server)).rejects.toThrow('evictionPolicy');
   },

@@ -12,7 +12,9 @@ const TRAITS = {
 };
 
 scenario('doctor finds a rented Redis fit, and says what is particular to it', RENTED, async (world) => {
-  expect(await doctor(await world.start())).toMatchObject({
+  // ElastiCache Serverless does not tell its eviction policy.
+  const flags = world.kind === 'elasticache' ? ['--allow-eviction'] : [];
+  expect(await doctor(await world.start(), ...flags)).toMatchObject({
     fit: true,
     text: expect.stringMatching(TRAITS[world.kind]),
   });

@@ -132,16 +132,37 @@ scenario(
   },
 );
 
+scenario(
+  'a dead replica costs nothing at a server that takes no more clients',
+  ['replicated'],
+  async (world) => {
+    const { primary, replica } = await world.start();
+    const locks = await world.service(primary, { ttl: 4000 });
+    const holder = await hold(locks, world.key);
+    await newsSpread();
+
+    await primary.client.config('SET', 'maxclients', 1);
+    await replica.kill();
+    await until(
+      async () => +(await primary.info()).rejected_connections >= 25,
+      'more than a lease of refusals',
+    );
+
+    expect(await attempt(locks, `${world.key}:other`, { wait: 5000 })).toBe('ran');
+    expect(await holder.finish()).toBe('done');
+  },
+);
+
 scenario('a dead replica costs callers at one address nothing', ['replicated'], async (world) => {
   const { replica, address, target } = await replicatedBehindAddress(world);
   const [a, b] = await Promise.all([world.service(target), world.service(target)]);
   const holder = await hold(a, `${world.key}:held`);
   const contention = contend(world, [a, b]);
   await newsSpread();
-  expect(address.accepted).toBe(4);
+  const before = address.accepted;
 
   await replica.kill();
-  await until(() => address.accepted >= 10, 'both instances to check the address three times');
+  await until(() => address.accepted >= before + 6, 'both instances to check the address three times');
 
   await contention.progress();
   expect(await contention.stop()).toEqual({ overlaps: 0, staleTokens: 0, errors: [] });
@@ -232,10 +253,17 @@ scenario('moving to a new Redis as the docs say costs no lock and no result', ['
   await contention.progress();
 
   await replicate(fresh, old);
+  await newsSpread();
+  await a.idempotent(`${world.key}:replicated`, () => 'first');
   await old.client.call('FAILOVER', 'TO', host, fresh.port);
   await until(async () => (await fresh.info()).role === 'master', 'the new server to take over');
   address.target = fresh.port;
   for (const locks of [a, b]) await lockingOn(world, locks, fresh);
+  // That includes the connection on which A waits for replicas to have its results.
+  await until(
+    () => [...address.links].every(({ sockets }) => sockets.replies.remotePort !== old.port),
+    'every connection to move',
+  );
   await old.kill();
 
   await contention.progress();

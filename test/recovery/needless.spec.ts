@@ -133,3 +133,16 @@ scenario(
     expect(withdrawn).toBe(false);
   },
 );
+
+scenario(
+  'a first lock with no wait is granted although the replica is silent',
+  ['sentinel'],
+  async (world) => {
+    const group = await world.start({ downAfter: 60_000 });
+    const fleet = await Promise.all([1, 2, 3, 4].map(() => world.service(group)));
+    const [primary] = await world.homes(group);
+    group.servers.find((server) => server !== primary).pause();
+
+    for (const locks of fleet) expect(await attempt(locks, world.key)).toBe('ran');
+  },
+);

@@ -258,3 +258,24 @@ for (const [first, second] of ORDERS) {
     );
   }
 }
+
+for (const build of ['released', 'present'] as const) {
+  scenario(
+    `a newcomer on the ${build} build waits for a holder that a snapshot has from before its first lock`,
+    ['single'],
+    async (world) => {
+      const server = await world.start();
+      const route: any = world.own(await startRoute(server));
+      const first = await start(world, 'present', route);
+      await server.client.save();
+      const holder = await first.claim();
+      await holder.entered();
+
+      route.refuse();
+      await server.restart({ snapshot: true });
+      const { at } = await (await (await start(world, build, server)).claim()).entered();
+
+      expect((await holder.told()).at).toBeLessThan(at);
+    },
+  );
+}

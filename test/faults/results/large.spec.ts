@@ -1,6 +1,6 @@
 // Large results on a link that is slow, but works.
 import { randomBytes } from 'node:crypto';
-import { DEFAULTS, range } from '../../support/deployment';
+import { DEFAULTS, gate, range } from '../../support/deployment';
 import { startProxy } from '../../support/proxy';
 import { attempt, hold, outcome, until, World } from '../harness';
 
@@ -158,4 +158,29 @@ test('a large result is saved in a full Redis, and over a provisional one', asyn
     expect(await endings([first], value)).toEqual(['the result']);
     expect(await endings([b.idempotent(key, ranAgain)], value)).toEqual(['the result']);
   }
+});
+
+test('a small replay does not wait for a queue of saves', async (world) => {
+  const { a, proxy } = await behindLink(world, Infinity);
+  await a.idempotent('tiny', () => 'first');
+  const value = text(20 * KB);
+  const [finish, count] = [gate(), 200];
+  let [started, saved] = [0, 0];
+  const work = async () => {
+    started++;
+    await finish.opened;
+    return value;
+  };
+  const runs = range(count).map((index) =>
+    outcome(a.idempotent(`run:${index}`, work)).finally(() => saved++),
+  );
+  await until(() => started === count, 'every run to start');
+  proxy.limit(20 * MBIT);
+  finish.open();
+  await until(() => saved > 0, 'the first save');
+
+  expect(await a.idempotent('tiny', ranAgain)).toBe('first');
+
+  expect(saved).toBeLessThan(count / 2);
+  await Promise.all(runs);
 });

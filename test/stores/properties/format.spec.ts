@@ -386,7 +386,7 @@ describe('the record of a server', () => {
   it('is written with the same fields', async () => {
     const { run_id: run, master_replid: replid } = await rig.server.info();
     const [name, number] = [expect.stringMatching(/^\w+$/), expect.stringMatching(/^\d+$/)];
-    const member = expect.stringMatching(/^(1|30000) \d{13} 0 \w+-host:1$/);
+    const member = expect.stringMatching(/^30000 \d{13} 0 \w+-host:1( idle)?$/);
     expect(await redis.hgetall(record)).toEqual({
       ...{
         id: name,

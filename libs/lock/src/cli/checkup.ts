@@ -104,8 +104,9 @@ function eviction(info: Info = {}, allowed: boolean): Finding {
   if (!policy) {
     const text =
       'the server does not tell its policy, so check yourself that it is noeviction or a volatile-* one';
-    const state = 'Set `evictionPolicy` to that policy, or the application will not start';
-    return { check, status: 'warn', text, fix: allowed ? fix : state };
+    const state =
+      'Set `evictionPolicy` to that policy, or the application will not start. Then run doctor with --allow-eviction';
+    return allowed ? { check, status: 'warn', text, fix } : { check, status: 'fail', text, fix: state };
   }
   if (!evictionRisk(info))
     return {
@@ -147,7 +148,11 @@ function rosterOf(record: Record<string, string>, time: number): Member[] {
 async function permissions(connection: Connection, names: Names, info: Info | undefined): Promise<Finding> {
   const noScan = await isRefused(scanPage(connection, '0', names.pattern('')));
   const lacks = [
-    ...(info ? [] : ['without INFO, the eviction policy cannot be checked']),
+    ...(info
+      ? []
+      : [
+          'without INFO, the eviction policy cannot be checked, and a failover behind a proxy goes unnoticed',
+        ]),
     ...(noScan ? ['without SCAN, locks cannot be listed'] : []),
   ];
   return lacks.length > 0

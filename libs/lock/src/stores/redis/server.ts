@@ -3,6 +3,7 @@ import { type Failure, failure } from '../../core/store.js';
 import {
   GRACE,
   HEARTBEAT_GOOD_FOR,
+  NO_LEASE,
   OUT_OF_TOUCH,
   POLL,
   REPLID_GOOD_FOR,
@@ -66,6 +67,7 @@ export class Server implements BatchServer {
     this.membership = new Membership(context, endpoint, placement, this.trust, {
       answered: (state, askedAt) => {
         this.addressCheck?.observe(state, askedAt);
+        if (!state.sameServer) this.replicaCheck.reconnect();
         this.replicaCheck.observe(state.info, placement.witnesses?.replicas());
       },
       ready: () => this.batcher.flush(),
@@ -183,7 +185,9 @@ export class Server implements BatchServer {
   refusal({ expiresAt, lease = 0 }: Operation): Failure | undefined {
     const { eviction, provenLease } = this.recovery;
     if (eviction.unsafe && expiresAt !== undefined) return failure(eviction.unsafe, false, RETRY_LATER);
-    return Math.min(lease, OUT_OF_TOUCH) > provenLease ? failure(UNPROVEN, false, POLL) : undefined;
+    if (Math.min(lease, OUT_OF_TOUCH) <= provenLease) return undefined;
+    // Proving the first lease is the last step of start-up, so a call with no `wait` is given the time for it.
+    return { ...failure(UNPROVEN, false, POLL), startingUp: provenLease === NO_LEASE };
   }
 
   obstacle(): Error | undefined {
@@ -281,7 +285,9 @@ export class Server implements BatchServer {
     return (
       this.placement.witnesses?.hint?.() ??
       this.membership.problem() ??
-      new Error(`nobody confirms that ${this.address} is still the primary`)
+      new Error(`nobody confirms that ${this.address} is still the primary`, {
+        cause: this.addressCheck?.problem(),
+      })
     );
   }
 }

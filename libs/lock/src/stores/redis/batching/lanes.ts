@@ -7,7 +7,7 @@ const BATCH_MAX = 64;
 /** The most that one batch sends. Its reply is the only sign that those bytes got through, so it must come soon. */
 export const BATCH_BYTES = 32 * 1024;
 
-/** How much may be on its way: of operations without a result, of results, and of later pieces in each direction. */
+/** How much may be on its way: of operations without a result, and in each direction of results and of later pieces. */
 const OPERATIONS_MAX = 1024;
 const RESULT_BYTES_MAX = 512 * 1024;
 const BULK_BYTES_MAX = 128 * 1024;
@@ -26,7 +26,7 @@ export class Lanes {
   waiting = 0;
   inFlight = 0;
   private readonly plain = pairOfLanes({ left: OPERATIONS_MAX });
-  private readonly results = pairOfLanes({ left: RESULT_BYTES_MAX });
+  private readonly results = pairOfLanes({ left: RESULT_BYTES_MAX }, { left: RESULT_BYTES_MAX });
   private readonly bulk = pairOfLanes({ left: BULK_BYTES_MAX }, { left: BULK_BYTES_MAX });
   private readonly inOrder = [
     this.plain.upkeep,

@@ -71,6 +71,11 @@ export class ReplicaCheck {
     return confirmed || !expected;
   }
 
+  /** The address leads to another server now, and this connection may have stayed on the former one. */
+  reconnect(): void {
+    this.connection?.drop(new Error('the address leads to another server'));
+  }
+
   close(): void {
     this.closed = true;
     this.connection?.close();

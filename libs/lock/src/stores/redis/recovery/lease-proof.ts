@@ -43,7 +43,11 @@ export class LeaseProof {
     const newsBy = now() + OVERLAP;
     const wait = this.connection.call('wait', [replicas, HEARTBEAT_WHILE_QUIET], HEARTBEAT_WHILE_QUIET);
     const acknowledged = (await wait.catch(() => 0)) as number;
-    while (acknowledged < replicas && !this.closed && !this.trust.covers(newsBy)) await sleep(POLL);
+    while (acknowledged < replicas && !this.closed && !this.trust.covers(newsBy)) {
+      // The witnesses' next routine answer may come after a call with no `wait` has given up.
+      this.trust.refresh();
+      await sleep(POLL);
+    }
     this.set(Math.max(this.proven, Math.min(lease, this.announced)));
   }
 

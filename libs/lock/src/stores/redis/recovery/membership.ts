@@ -324,8 +324,8 @@ export class Membership {
   }
 
   /**
-   * Whether a waiter may enter on a hand-over without asking again. With the other two signs a failover shows only
-   * after a script has run, so the script that made the hand-over may have run on a server that had lost data.
+   * Whether a waiter may enter on a hand-over without asking again. With 'info-behind' and 'replica', a failover shows
+   * only after a script has run, so the script that made the hand-over may have run on a server that had lost data.
    */
   private believesWakeUp(after: number): boolean {
     const sign = this.current.abilities?.sign;

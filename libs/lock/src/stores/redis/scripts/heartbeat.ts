@@ -63,14 +63,19 @@ end
 -- The roster: a field for each instance
 --
 
+-- A member that has never asked for a lock counts as having NO_LEASE. Its entry still has the lease that it would use,
+-- as 'usual', since a snapshot may bring the entry back after its first lock. Release 0.2.0 reads only that lease.
 local function decodeMember(text)
   if not text then return nil end
-  local longest, seenAt, flag, owner = string.match(text, '^(%d+) (%d+) (%d) ?(%S*)')
-  return { longest = longest + 0, seenAt = seenAt + 0, awaited = flag == '1', owner = owner }
+  local lease, seenAt, flag, owner, idle = string.match(text, '^(%d+) (%d+) (%d) ?(%S*) ?(%S*)')
+  local longest = idle == 'idle' and NO_LEASE or lease + 0
+  return { longest = longest, usual = lease + 0, seenAt = seenAt + 0, awaited = flag == '1', owner = owner }
 end
 
 local function encodeMember(entry)
-  return table.concat({ entry.longest, textOf(entry.seenAt), textOf(entry.awaited), entry.owner or '' }, ' ')
+  local idle = entry.longest == NO_LEASE and entry.usual
+  local words = { idle and entry.usual or entry.longest, textOf(entry.seenAt), textOf(entry.awaited), entry.owner or '' }
+  return table.concat(words, ' ') .. (idle and ' idle' or '')
 end
 
 local function member(id)
@@ -128,7 +133,10 @@ local function begin()
     if entry.seenAt < outdatedBefore and not heartbeat['m:' .. id] then call('HDEL', record, 'm:' .. id)
     else
       -- With a seenAt of 0, a member that does not come back is pruned as soon as the quiet period ends.
-      setMember(id, nil, { longest = entry.longest, seenAt = 0, awaited = true, owner = entry.owner })
+      entry.seenAt, entry.awaited = 0, true
+      -- An idle member may have taken a lock since this entry was saved, unless the sender remembers otherwise.
+      if not heartbeat['m:' .. id] then entry.longest = entry.usual end
+      setMember(id, nil, entry)
     end
   end
 end
@@ -156,7 +164,9 @@ local function join()
   -- Until the sender has put its leases back, a longer lease that it announced earlier may still be running.
   local longest = math.max(heartbeat.longest + 0, reply.awaited and old and old.longest or 0)
   if not old or old.longest ~= longest or old.awaited ~= reply.awaited or math.abs(now - old.seenAt) > REFRESH then
-    setMember(heartbeat.instance, old, { longest = longest, seenAt = now, awaited = reply.awaited, owner = heartbeat.owner })
+    setMember(heartbeat.instance, old, {
+      longest = longest, usual = heartbeat.fleetLongest, seenAt = now, awaited = reply.awaited, owner = heartbeat.owner,
+    })
   end
   if not old or old.longest < longest or heartbeat.begin then announce(longest) end
 end

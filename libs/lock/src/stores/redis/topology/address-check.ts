@@ -1,5 +1,5 @@
-import { now, orAfter } from '../../../core/clock.js';
-import { DEFAULT_WAIT, FAILOVER_MAX } from '../../../core/time-limits.js';
+import { now } from '../../../core/clock.js';
+import { FAILOVER_MAX, RETRY_LATER } from '../../../core/time-limits.js';
 import { Connection, type Endpoint } from '../connection/connection.js';
 import { type Info, readInfo } from '../connection/probe.js';
 import type { HeartbeatReply } from '../recovery/heartbeat.js';
@@ -28,7 +28,9 @@ export class AddressCheck {
   private replicas = 0;
   /** How many replicas the server had before it lost one, and until when that loss is suspect. */
   private loss: { replicas: number; until: number } | undefined;
-  private endDial: (() => void) | undefined;
+  /** At the last heartbeat: how many connections the server had rejected, and how often ours had failed. */
+  private counts = { rejected: Infinity, failures: 0 };
+  private dialling: Connection | undefined;
 
   constructor(
     private readonly endpoint: Endpoint,
@@ -43,6 +45,7 @@ export class AddressCheck {
       this.replicated = false;
       this.replicas = 0;
       this.loss = undefined;
+      this.hangUp();
     }
     if (this.run === undefined) return this.events.needsConfirming(false);
     if (!this.replicated && isReplicated(state)) {
@@ -60,32 +63,53 @@ export class AddressCheck {
     this.replicas = replicas;
 
     this.events.needsConfirming(replicas > 0 || this.loss !== undefined);
-    if (this.loss && replicas < this.loss.replicas) void this.dial(this.run);
-    else this.events.confirmed(askedAt);
+    const turnedAway = this.wasTurnedAway(state.info);
+    if (!this.loss || replicas >= this.loss.replicas) {
+      this.hangUp();
+      this.events.confirmed(askedAt);
+    } else if (!this.dialling) this.dial(this.run);
+    // A connection that fails is tried again every RETRY_LATER.
+    else if (turnedAway) this.events.confirmed(askedAt - RETRY_LATER);
+  }
+
+  /** Why the new connection has not been answered, while there is one. */
+  problem(): Error | undefined {
+    return this.dialling?.problem();
   }
 
   close(): void {
-    this.run = undefined;
-    this.endDial?.();
+    this.hangUp();
   }
 
-  private async dial(run: string): Promise<void> {
-    if (this.endDial) return;
+  /**
+   * A server at `maxclients` answers no new connection. But it counts those that it rejects, so if that count grows
+   * while ours keep failing, the address still leads there.
+   */
+  private wasTurnedAway(info: Info | undefined): boolean {
+    const before = this.counts;
+    this.counts = { rejected: Number(info?.rejected_connections), failures: this.dialling?.failures ?? 0 };
+    return this.counts.rejected > before.rejected && this.counts.failures > before.failures;
+  }
+
+  private dial(run: string): void {
     const askedAt = now();
-    let connection!: Connection;
-    const reading = new Promise<Info | undefined>((resolve) => {
-      this.endDial = () => resolve(undefined);
-      connection = new Connection(this.endpoint, {
-        // A connection that breaks is made again, and asks again.
-        up: () => void readInfo(connection, 'server').then(resolve, () => undefined),
-      });
+    const answered = (info: Info | undefined): void => {
+      if (this.dialling !== connection) return;
+      if (!info?.run_id) return connection.drop(new Error('Redis refused a new connection'));
+      this.hangUp();
+      if (info.run_id === run) this.events.confirmed(askedAt);
+      else this.events.moved();
+    };
+    const connection: Connection = new Connection(this.endpoint, {
+      // A connection that breaks is made again, and asks again.
+      up: () => void readInfo(connection, 'server').then(answered, (error: Error) => connection.drop(error)),
     });
-    const found = (await orAfter(reading, DEFAULT_WAIT, undefined))?.run_id;
-    connection.close();
-    this.endDial = undefined;
-    if (found === undefined || run !== this.run) return;
-    if (found === run) this.events.confirmed(askedAt);
-    else this.events.moved();
+    this.dialling = connection;
+  }
+
+  private hangUp(): void {
+    this.dialling?.close();
+    this.dialling = undefined;
   }
 }
 
