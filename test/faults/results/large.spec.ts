@@ -160,27 +160,29 @@ test('a large result is saved in a full Redis, and over a provisional one', asyn
   }
 });
 
-test('a small replay does not wait for a queue of saves', async (world) => {
-  const { a, proxy } = await behindLink(world, Infinity);
+test('a small replay is sent without waiting for a queue of saves', async (world) => {
+  const { a, proxy, traffic } = await behindLink(world, Infinity);
   await a.idempotent('tiny', () => 'first');
   const value = text(20 * KB);
-  const [finish, count] = [gate(), 200];
-  let [started, saved] = [0, 0];
+  const [finish, count] = [gate(), 60];
+  let started = 0;
   const work = async () => {
     started++;
     await finish.opened;
     return value;
   };
-  const runs = range(count).map((index) =>
-    outcome(a.idempotent(`run:${index}`, work)).finally(() => saved++),
-  );
+  const runs = range(count).map((index) => outcome(a.idempotent(`run:${index}`, work)));
   await until(() => started === count, 'every run to start');
-  proxy.limit(20 * MBIT);
+  const before = traffic.requests;
+  proxy.hold('requests');
   finish.open();
-  await until(() => saved > 0, 'the first save');
+  await until(() => traffic.requests - before > 500 * KB, 'as many saves as may be on their way');
 
-  expect(await a.idempotent('tiny', ranAgain)).toBe('first');
+  const replay = outcome(a.idempotent('tiny', ranAgain));
+  const sent = proxy.when('requests', stored('tiny')).then(() => 'sent');
 
-  expect(saved).toBeLessThan(count / 2);
+  expect(await Promise.race([sent, replay])).toBe('sent');
+  proxy.heal();
+  expect(await replay).toBe('first');
   await Promise.all(runs);
 });
