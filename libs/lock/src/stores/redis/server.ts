@@ -54,7 +54,10 @@ export class Server implements BatchServer {
     readonly placement: Placement,
   ) {
     this.address = endpoint.path ?? `${endpoint.host}:${endpoint.port}`;
-    this.trust = new Trust(placement.witnesses?.ask);
+    this.trust = new Trust(
+      placement.witnesses !== undefined,
+      placement.witnesses?.ask ?? (() => this.checkAddress()),
+    );
     this.replicaCheck = new ReplicaCheck(endpoint);
     if (!placement.witnesses) {
       this.addressCheck = new AddressCheck(endpoint, {
@@ -271,6 +274,11 @@ export class Server implements BatchServer {
   overlapFor(): number {
     const { overlapUntil = 0, since = 0 } = this.recovery.state?.epoch ?? {};
     return this.quiet && overlapUntil > since ? overlapUntil - this.membership.clock.at(now()) : 0;
+  }
+
+  /** A process that is often blocked would otherwise send its renewals too long after its last heartbeat. */
+  private checkAddress(): void {
+    if (now() - this.membership.heartbeatSentAt > RETRY_LATER) this.membership.heartbeatNow();
   }
 
   private mode(serverTime: number): string {

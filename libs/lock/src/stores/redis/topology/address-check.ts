@@ -39,7 +39,9 @@ export class AddressCheck {
 
   /** Takes what each heartbeat found. */
   observe(state: Found, askedAt: number): void {
-    const replicas = liveReplicas(state.info);
+    const lags = replicaLags(state.info);
+    // A replica acknowledges each second. One that is cut off stays listed for a minute, but its lag grows.
+    const replicas = lags.filter((lag) => lag <= 1).length;
     if (state.info?.run_id !== this.run) {
       this.run = state.info?.run_id;
       this.replicated = false;
@@ -66,8 +68,12 @@ export class AddressCheck {
     const turnedAway = this.wasTurnedAway(state.info);
     if (!this.loss || replicas >= this.loss.replicas) {
       this.hangUp();
-      this.events.confirmed(askedAt);
-    } else if (!this.dialling) this.dial(this.run);
+      return this.events.confirmed(askedAt);
+    }
+    // A busy server reads acknowledgements late. They still show that it had its replicas that long ago.
+    const lag = lags.at(this.loss.replicas - 1);
+    if (lag !== undefined) this.events.confirmed(askedAt - (lag - 1) * 1000);
+    if (!this.dialling) this.dial(this.run);
     // A connection that fails is tried again every RETRY_LATER.
     else if (turnedAway) this.events.confirmed(askedAt - RETRY_LATER);
   }
@@ -123,7 +129,8 @@ export function isReplicated({ info, epoch, now: serverTime }: Found): boolean {
   return hasBacklog(info) || (epoch.overlapUntil > epoch.since && serverTime < epoch.since + FAILOVER_MAX);
 }
 
-/** A replica acknowledges each second. One that is cut off stays listed for a minute, but its `lag` grows. */
-function liveReplicas(info: Info = {}): number {
-  return Object.values(info).filter((line) => /state=online,.*lag=[01]\b/.test(line!)).length;
+/** The seconds since each online replica last acknowledged, least first. */
+function replicaLags(info: Info = {}): number[] {
+  const lags = Object.values(info).flatMap((line) => /state=online,.*lag=(\d+)/.exec(line!)?.[1] ?? []);
+  return lags.map(Number).sort((one, other) => one - other);
 }

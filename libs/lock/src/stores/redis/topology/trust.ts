@@ -11,9 +11,16 @@ export class Trust {
   private heardAt = -Infinity;
   private next: { promise: Promise<void>; resolve(): void } | undefined;
 
-  /** A server with no witnesses to ask is believed until `require` says otherwise. */
-  constructor(private readonly askWitnesses: (() => void) | undefined) {
-    this.until = askWitnesses ? -Infinity : Infinity;
+  /**
+   * A server with no witnesses is believed until `require` says otherwise. Its own heartbeats then vouch for it,
+   * and those are as slow as it is, so `confirm` waits longer for them.
+   */
+  constructor(
+    private readonly hasWitnesses: boolean,
+    /** Asks for a new word, without waiting for the routine one. */
+    readonly refresh: () => void,
+  ) {
+    this.until = hasWitnesses ? -Infinity : Infinity;
   }
 
   covers(time: number): boolean {
@@ -45,16 +52,12 @@ export class Trust {
     else if (this.until === Infinity) this.until = this.heardAt = now();
   }
 
-  refresh(): void {
-    this.askWitnesses?.();
-  }
-
   /** Waits for the witnesses to vouch for that time, as long as they keep answering. */
   async confirm(time: number): Promise<boolean> {
     while (!this.covers(time)) {
       this.refresh();
       const before = this.until;
-      await orAfter(this.nextWord(), SILENCE, undefined);
+      await orAfter(this.nextWord(), this.hasWitnesses ? SILENCE : DEFAULT_WAIT, undefined);
       // Their answers may be waiting in the sockets.
       if (this.until === before) await new Promise(setImmediate);
       if (this.until === before) return false;
