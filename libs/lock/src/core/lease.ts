@@ -106,9 +106,9 @@ export class Lease implements Grant, Task, Indexed {
   ring(): void {
     const time = now();
     if (time >= this.touchedUntil() && !this.caughtUp && time - this.due > limits.BLOCKED_AFTER) {
-      // This process was blocked, and the answer may be waiting in its socket.
+      // This process was blocked, and the answer may be waiting in its socket. A timer could ring before Node reads it.
       this.caughtUp = true;
-      return this.table.scheduler.schedule(this, time + 1);
+      return void setImmediate(() => this.active && this.ring());
     }
     if (time >= this.touchedUntil()) this.revoke('Redis has been out of reach for 30 s', this.trouble);
     if (!this.checkNotLost(time)) return;
