@@ -5,11 +5,13 @@ import { join } from 'node:path';
 import { parseArgs } from 'node:util';
 import { fail, prepare, root } from './setup.mjs';
 
-const TOPOLOGIES = ['single', 'sentinel', 'haproxy', 'cluster', 'quorum', 'proxy'];
+const TOPOLOGIES = ['single', 'haproxy', 'cluster', 'sentinel', 'quorum', 'proxy'];
+/** More runs than this starve each other on two cores, which the checker would blame on the lock. */
+const AT_ONCE = 3;
 const SHORT = '140s';
 const USAGE = `Usage: npm run chaos -- [options]
 
-  --topology NAME  ${TOPOLOGIES.join(', ')} or all (the default), side by side
+  --topology NAME  ${TOPOLOGIES.join(', ')} or all (the default), ${AT_ONCE} at a time
   --duration TIME  how long new faults are started, such as 90s or 10m (2m)
   --seed N         a whole number, which fixes the faults and their order (random)
   --lock plain     a plain SET NX lock in place of the library, which is expected to fail
@@ -74,16 +76,12 @@ const time = flags.duration ?? (flags.short ? SHORT : '2m');
 const duration = await readDuration(time);
 
 const topologies = topology === 'all' ? TOPOLOGIES : [topology];
-const runs = topologies.map((name) => ({
-  topology: name,
-  lock,
-  seed,
-  duration,
-  sideBySide: topologies.length,
-}));
+const runs = topologies.map((name) => ({ topology: name, lock, seed, duration }));
 console.log(`Chaos on ${topologies.join(', ')} for ${time.trim()}, with seed ${seed}`);
 const control = flags.short && perform({ ...runs[0], lock: 'plain', duration: Math.min(duration, 30_000) });
-const results = await Promise.all(runs.map(perform));
+const results = [];
+for (let next = 0; next < runs.length; next += AT_ONCE)
+  results.push(...(await Promise.all(runs.slice(next, next + AT_ONCE).map(perform))));
 
 const problems = runs
   .filter((_, index) => !results[index].passed)

@@ -35,9 +35,8 @@ function kindsFor({ topology, lock }) {
   return Object.keys(KEYS).filter((kind) => !refused.includes(kind));
 }
 
-/** More runs than three share that load. A quorum takes half as many short holds, since its waiters poll five servers. */
-const periodFor = ({ topology, sideBySide = 1 }) =>
-  SHORT.period * Math.max(sideBySide / 3, 1) * (topology === 'quorum' ? 2 : 1);
+/** A quorum takes half as many short holds, since its waiters poll five servers. */
+const periodFor = ({ topology }) => SHORT.period * (topology === 'quorum' ? 2 : 1);
 
 /** The Redis key of a lock. */
 const lockKey = (key) => (key === 'job' ? 'lock:run-once:job' : `lock:${key}`);
