@@ -1,5 +1,5 @@
 /*
- * One address, and two servers behind it. See docs/model.md.
+ * One address, and two servers behind it. See docs/maintainers/model.md.
  *
  * With `proxy`, a replica is promoted and the address follows it, while old connections stay where they are.
  * With `backAndForth`, the address moves between two unrelated servers, which keep their processes and data.

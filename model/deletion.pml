@@ -1,5 +1,5 @@
 /*
- * Keys vanish one by one, as when a cache's clear() scans and deletes. See docs/model.md.
+ * Keys vanish one by one, as when a cache's clear() scans and deletes. See docs/maintainers/model.md.
  *
  * Two holders can then overlap, so this checks something weaker: the call of the one that was overlapped fails.
  */

@@ -1,5 +1,5 @@
 /*
- * A replica is promoted while the old primary goes on answering. See docs/model.md.
+ * A replica is promoted while the old primary goes on answering. See docs/maintainers/model.md.
  *
  * recovery.pml covers how the roster is pieced together. Here it is only what was replicated.
  */

@@ -1,5 +1,5 @@
 /*
- * One primary that loses data, and three instances. See docs/model.md.
+ * One primary that loses data, and three instances. See docs/maintainers/model.md.
  *
  * Each step is one script or one local act. No step is urgent, so an instance that takes none
  * for a while is cut off in silence.

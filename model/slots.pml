@@ -1,5 +1,5 @@
 /*
- * A Cluster slot moves between two shards that may lose their data. See docs/model.md.
+ * A Cluster slot moves between two shards that may lose their data. See docs/maintainers/model.md.
  *
  * B may start at any time. recovery.pml covers the roster, so here a quiet period awaits both instances.
  */

@@ -152,7 +152,8 @@ function chooseChecks({ trace: name, only, faults }) {
   }
   if (name === undefined) return CHECKS;
   const checks = CHECKS.filter((check) => check.broken && check.without === name);
-  if (checks.length === 0) fail(`docs/model.md lists no guard or assumption called ${JSON.stringify(name)}.`);
+  if (checks.length === 0)
+    fail(`docs/maintainers/model.md lists no guard or assumption called ${JSON.stringify(name)}.`);
   return checks;
 }
 

@@ -11,7 +11,7 @@ export interface Page {
 
 /** The manual of the checkout in `folder`. */
 export function pagesIn(folder: string): Page[] {
-  const docs = readdirSync(join(folder, 'docs')).map((name) => `docs/${name}`);
+  const docs = readdirSync(join(folder, 'docs'), { recursive: true }).map((name) => `docs/${name}`);
   return ['README.md', 'CHANGELOG.md', 'CONTRIBUTING.md', ...docs]
     .filter((name) => name.endsWith('.md'))
     .map((name) => ({ name, text: readFileSync(join(folder, name), 'utf8') }));

@@ -9,7 +9,7 @@ export const HEARTBEAT = script(`
 -- KEYS   the server's record, and its lease record
 -- ARGV   the names and values of a Heartbeat (see recovery/heartbeat.ts), with 'm:<id>' for each remembered member
 -- Gives the names and values of a HeartbeatReply, or nothing if the record's epoch is not the expected one.
--- docs/data-in-redis.md explains each stored field.
+-- docs/maintainers/data-in-redis.md explains each stored field.
 local QUIET_MIN, NO_LEASE, LEASE_MAX, REFRESH = ${QUIET_MIN}, ${NO_LEASE}, ${OUT_OF_TOUCH}, ${REFRESH}
 -- A member's last lease can begin this long after the time in its entry, so pruning waits for this and the lease.
 local PRUNE_MARGIN = REFRESH + ${HEARTBEAT_GOOD_FOR}

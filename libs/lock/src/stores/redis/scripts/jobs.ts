@@ -6,7 +6,8 @@ export const OUTCOMES = ['running', 'succeeded', 'failed'] as const;
 
 /** Gives out the turns of run-once jobs, and records their runs. */
 export const JOBS = script(`${OPEN_BATCH}${RUN_ACTIONS}
--- A job is a hash, whose fields are described in docs/data-in-redis.md. Its mark is the fields that describe the last
+-- A job is a hash, whose fields are described in docs/maintainers/data-in-redis.md.
+-- Its mark is the fields that describe the last
 -- turn: id, tick, due, keep, at, per and unconfirmed. The other fields record the last run.
 --
 -- Action                             Does

@@ -1,4 +1,5 @@
-// The part of the lock script that reads and writes one lock's hash. docs/data-in-redis.md describes the stored form.
+// The part of the lock script that reads and writes one lock's hash.
+// docs/maintainers/data-in-redis.md describes the stored form.
 
 // Each record's fields in their stored order, with the value, in Lua, of a field that is missing. A new field goes last.
 
