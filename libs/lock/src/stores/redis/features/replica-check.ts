@@ -55,6 +55,11 @@ export class ReplicaCheck {
     if (this.online ?? known) this.answeredAt = now();
   }
 
+  /** Whether a result may have to wait for a replica. */
+  get needed(): boolean {
+    return this.online === undefined || this.expectsReplica();
+  }
+
   /** Gives `false` if a replica should have the result of that run, and has not said so. */
   async confirm(name: string, runId: string): Promise<boolean> {
     const expected = this.expectsReplica();
