@@ -92,6 +92,11 @@ export class Server implements BatchServer {
     return this.recovery.eviction.expires;
   }
 
+  /** Whether a result may have to wait for a replica. */
+  get mayHaveReplica(): boolean {
+    return this.replicaCheck.needed;
+  }
+
   /** Start-up has nothing more to wait for here. */
   get ready(): boolean {
     const { subscription, provenLease } = this.recovery;
