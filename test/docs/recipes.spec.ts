@@ -8,24 +8,20 @@ import { Injectable } from '@nestjs/common';
 import { PassportStrategy } from '@nestjs/passport';
 import { Strategy } from 'passport-local';
 import ts from 'typescript';
-import { blocksOf, fileNameOf, root } from './examples';
+import { blocksOf, root } from './examples';
 import { moduleOf, send, startApp, startContext, useRedis } from '../nest/harness';
 
 const examplesOf = (page: string) => blocksOf(readFileSync(join(root, page), 'utf8'), 'ts');
 
-/** Runs a block, and gives its exports. It may import the named blocks among `siblings`. */
-function run(code: string, siblings: string[] = [], surroundings: object = {}) {
-  const load = (name: string) => {
-    const sibling = siblings.find((each) => `./${fileNameOf(each)}` === `${name}.ts`);
-    return sibling ? run(sibling, siblings) : jest.requireActual(name);
-  };
+/** Runs a block, and gives its exports. */
+function run(code: string, surroundings: object = {}) {
   const compiled = ts.transpile(code, {
     module: ts.ModuleKind.CommonJS,
     target: ts.ScriptTarget.ES2022,
     experimentalDecorators: true,
     emitDecoratorMetadata: true,
   });
-  const scope = { exports: {} as any, require: load, ...surroundings };
+  const scope = { exports: {} as any, require: jest.requireActual, ...surroundings };
   compileFunction(compiled, Object.keys(scope))(...Object.values(scope));
   return scope.exports;
 }
@@ -35,7 +31,7 @@ describe('testing your code', () => {
   const AppModule = moduleOf({ lock: { redis: '/no/such/redis.sock' } });
   for (const [index, code] of examplesOf('docs/testing.md').entries()) {
     describe(`example ${index + 1}`, () => {
-      run(code, [], { it, expect, jest, beforeEach, afterEach, AppModule });
+      run(code, { it, expect, jest, beforeEach, afterEach, AppModule });
     });
   }
 });
@@ -44,11 +40,17 @@ describe('on Redis', () => {
   const redis = useRedis();
 
   describe('a lock for each user or tenant', () => {
-    const blocks = examplesOf('docs/users-and-tenants.md');
+    const [recipe] = examplesOf('docs/users-and-tenants.md');
+    function signIn(request, _, next) {
+      const id = request.headers['x-user'];
+      if (id) request.user = { id, tenantId: 'acme' };
+      next();
+    }
     async function start() {
       const app = await startApp({
         lock: redis.options,
-        controllers: [run(blocks[0], blocks).AccountController],
+        controllers: [run(recipe).AccountController],
+        setup: (app) => app.use(signIn),
       });
       const post = (route: string, user = '') => send(app.http.post(`/account/${route}`).set('x-user', user));
       return { ...app, post };
@@ -84,7 +86,7 @@ describe('on Redis', () => {
           return false;
         }
       }
-      const recipe = examplesOf('docs/rate-limits.md').find((code) => code.includes("AuthGuard('local')"));
+      const recipe = examplesOf('docs/rate-limits.md').find((code) => code.includes('@RateLimited(account'));
       const { http, locks } = await startApp({
         lock: redis.options,
         controllers: [run(recipe).LoginController],

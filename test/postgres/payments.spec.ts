@@ -28,11 +28,13 @@ const provider = {
   answers: new Map<unknown, object>(),
   calls: 0,
   acts: 0,
+  declines: false,
   beforeAnswer: (): unknown => undefined,
 };
 const providerServer = createServer(async (incoming, response) => {
   await json(incoming);
   provider.calls++;
+  if (provider.declines) return void response.writeHead(402).end();
   const key = incoming.headers['idempotency-key'] ?? Symbol();
   if (!provider.answers.has(key)) {
     const n = ++provider.acts;
@@ -95,7 +97,7 @@ afterAll(() => world.end());
 
 beforeEach(async () => {
   prefix = '';
-  Object.assign(provider, { answers: new Map(), calls: 0, acts: 0, beforeAnswer() {} });
+  Object.assign(provider, { answers: new Map(), calls: 0, acts: 0, declines: false, beforeAnswer() {} });
   await db.query("INSERT INTO orders VALUES ($1, 'ann', 500)", [++order]);
 });
 afterEach(() => a.resume());
@@ -116,6 +118,12 @@ describe.each([
     expect([answers, provider.calls]).toEqual([range(20).map(() => 'charge-1'), 1]);
     expect(await a.pay('click-0', 'bob')).toBe(404);
     await expectOneChargeAndOneCommit();
+  });
+
+  it('a declined card is declined again without a second attempt, and books nothing', async () => {
+    provider.declines = true;
+    expect([await a.pay(), await b.pay(), provider.calls]).toEqual([402, 402, 1]);
+    expect((await db.query('SELECT FROM ledger WHERE order_id = $1', [order])).rowCount).toBe(0);
   });
 
   it.each([
