@@ -57,8 +57,11 @@ scenario(
   async (world) => {
     const { a, b, jobs, afterAnswer, runLock } = await start(world);
     const [work, confirm] = [jest.fn(), jest.spyOn(jobs, 'confirm')];
+    const granted = [];
+    const run = a.manager.run.bind(a.manager);
+    a.manager.run = (request, inside) => run(request, (lock) => (granted.push(lock), inside(lock)));
     const lose = async () => {
-      const { signal } = a.current();
+      const [{ signal }] = await until(() => granted.length > 0 && granted, 'the lock');
       await b.forceRelease(runLock);
       await until(() => signal.aborted, 'the signal');
     };

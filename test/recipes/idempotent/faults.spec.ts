@@ -104,8 +104,10 @@ scenario(
     const ending = await instance.run(({ locks, now }, key) => {
       const results = locks.manager.results();
       const read = results.read.bind(results);
-      results.read = async (name, beforeRun, expiresAt) => {
-        const reply = await read(name, beforeRun, expiresAt);
+      results.read = async (name, beforeRun, ...rest) => {
+        const reply = await read(name, beforeRun, ...rest);
+        // The grant comes with this reply, and must be taken in before the stall.
+        await new Promise(setImmediate);
         for (const end = now() + 600; beforeRun && now() < end;);
         return reply;
       };

@@ -8,6 +8,7 @@ import { channels } from './events.js';
 import { HeldLock } from './held-lock.js';
 import type { Note } from './note.js';
 import type { Settings } from './options.js';
+import type { Piggyback } from './piggyback.js';
 import { type Entry, inTime, type Joiner, leaveAll } from './reentry.js';
 import { LONG_HOLD } from './time-limits.js';
 import { awaitedBy, type Transaction, visible } from './transaction.js';
@@ -36,7 +37,12 @@ export interface LockRequest {
   readonly listens?: boolean;
   /** The decorator that makes the call. */
   readonly policy?: object;
+  /** For a call with one key. */
+  readonly piggyback?: Piggyback<unknown>;
 }
+
+/** How many keys a call tries together at first. One script call takes that many. */
+const FIRST_TRY_MAX = 64;
 
 /** Takes all of one call's keys, or none: `takeKeys` and then `enter`, and `giveUp` if either throws. */
 export class LockCall {
@@ -106,7 +112,7 @@ export class LockCall {
 
   /** The same request, to be made anew. */
   again(cancellation: Cancellation | undefined): LockCall {
-    return new LockCall(this.table, { ...this.request, cancellation });
+    return new LockCall(this.table, { ...this.request, cancellation, piggyback: undefined });
   }
 
   private stopWaiting(): void {
@@ -143,7 +149,7 @@ export class LockCall {
 
   private claim(key: string, { waitEnd, onQueued }: Joiner): Promise<Entry> {
     const id = this.claims++ === 0 ? this.id : `${this.id}/${this.claims}`;
-    return claimKey(this.table, this.waiter(key, id), waitEnd, onQueued);
+    return claimKey(this.table, this.waiter(key, id), waitEnd, onQueued, this.request.piggyback);
   }
 
   private waiter(key: string, id: string): Waiter {
@@ -162,7 +168,10 @@ export class LockCall {
     const entries: Entry[] = (this.entries = []);
     const sorted = request.keys.toSorted();
     const reenters = sorted.some((key) => this.joinable(key));
-    for (let width = 1; entries.length < sorted.length;) {
+    for (
+      let width = reenters || this.startsAlone(sorted[0]) ? 1 : FIRST_TRY_MAX;
+      entries.length < sorted.length;
+    ) {
       const keys = sorted.slice(entries.length, entries.length + width);
       // One key is waited for. Several are only tried.
       const tries = await Promise.allSettled(
@@ -182,6 +191,15 @@ export class LockCall {
     return entries.sort((one, other) => places.get(one.lease.key)! - places.get(other.lease.key)!);
   }
 
+  /**
+   * A key on which this instance has waiters is known to be busy. And on several servers, two calls could each get
+   * some of the keys, and would both be refused if they cannot wait.
+   */
+  private startsAlone(key: string): boolean {
+    const { queues, store } = this.table;
+    return queues.has(key) || (this.request.settings.wait === 0 && !store.onOneServer?.(key));
+  }
+
   /** Fixed leases that were granted at different times all start now. */
   private async restartLeases(): Promise<void> {
     const leases = this.entries.map(({ lease }) => lease).filter(({ begun }) => !begun);
@@ -199,7 +217,7 @@ export class LockCall {
   private joinable(key: string): Entry | undefined {
     const { reentrant, limit } = this.request.settings;
     const entry = reentrant ? this.ownEntry(key) : undefined;
-    return entry && entry.lease.limit <= limit ? entry : undefined;
+    return entry && entry.lease.limit <= limit && !entry.lease.leaving ? entry : undefined;
   }
 
   private blocksItself(key: string): boolean {

@@ -2,6 +2,7 @@ import type { ClaimTable } from './claim-table.js';
 import { now } from './clock.js';
 import { LockBusyError, LockLostError, LockUnavailableError } from './errors.js';
 import { Lease } from './lease.js';
+import type { Piggyback } from './piggyback.js';
 import { Entry } from './reentry.js';
 import { HANDOVER_MAX, isFresh, requestExpiry } from './time-limits.js';
 import { type Waiter, WaitQueue } from './wait-queue.js';
@@ -20,6 +21,7 @@ export async function claimKey(
   waiter: Waiter,
   waitEnd: number,
   onQueued: () => void,
+  piggyback?: Piggyback<unknown>,
 ): Promise<Entry> {
   const { key, ttl, deadline } = waiter;
   let lease: Lease | undefined;
@@ -36,7 +38,10 @@ export async function claimKey(
       mayBeInStore = true;
       waiter.forgetNews();
       const expiresAt = requestExpiry(askedAt, deadline.due, ttl);
-      const answer = await table.store.acquire(waiter, !lastTry, expiresAt, deadline);
+      const asked = table.store.acquire(waiter, !lastTry, expiresAt, deadline);
+      // What an earlier request left in the store may be a lease that has ended, which would pass for a holder.
+      piggyback?.follow(!sentEarlier && table.store.onOneServer?.(key) ? waiter : undefined, expiresAt);
+      const answer = await asked;
       deadline.heard(answer);
 
       if (answer.status === 'forced') throw new LockUnavailableError(key, FORCED);

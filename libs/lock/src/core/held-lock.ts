@@ -8,7 +8,7 @@ import type { Lease, LeaseTable, LossListener } from './lease.js';
 import type { Lock } from './lock.js';
 import { describe } from './log.js';
 import { type Entry, leaveAll } from './reentry.js';
-import { publicId } from './store.js';
+import { type Answer, type Claim, type LastWrite, publicId, type Reply } from './store.js';
 import { allEnded, stillOpen, Transaction } from './transaction.js';
 import { type Duration, leaseLength } from './values.js';
 
@@ -138,6 +138,13 @@ export class HeldLock implements Lock, LossListener {
     else this.#end(now());
     this.#workDone = true;
     return leaveAll(this.#entries);
+  }
+
+  /** Sends the work's last write. That is given the claim to release, if nothing else needs the lock afterwards. */
+  lastWrite<T>(write: (releases?: Claim) => Reply<LastWrite<T>>): Reply<Answer<T>> {
+    const [entry] = this.#entries;
+    const last = this.#entries.length === 1 && entry.alone && !this.#outlasting && this.#keptBy.length === 0;
+    return last ? entry.lease.releaseWith(write) : write();
   }
 
   /** Puts the release off until `rest` has settled. It is for work that goes on after it has returned. */

@@ -5,7 +5,8 @@ import { LockLostError } from './errors.js';
 import type { Log } from './log.js';
 import type { Note } from './note.js';
 import type { Scheduler, Task } from './scheduler.js';
-import { type Claim, type Failure, type Grant, type Granted, publicId, type Store } from './store.js';
+import type { Answer, Claim, Failure, Grant, Granted, LastWrite, Reply, Store } from './store.js';
+import { publicId } from './store.js';
 import * as limits from './time-limits.js';
 
 /** A fixed lease that has been ended before its time. */
@@ -78,6 +79,8 @@ export class Lease implements Grant, Task, Indexed {
   private renewAgain = false;
   /** Why the last renewal failed. */
   private trouble: Error | undefined = undefined;
+  /** What became of a write that was to release it. Once one may have run, the store's "gone" is no loss. */
+  private lastWrite: 'sent' | 'unanswered' | 'released' | undefined = undefined;
   private holdEnd = Infinity;
   private warnAt = Infinity;
 
@@ -168,8 +171,27 @@ export class Lease implements Grant, Task, Indexed {
     throw new LockLostError(this.key, this.loss ?? new Error('it was released'));
   }
 
+  /** It is being released with a write, so no other call may join it. */
+  get leaving(): boolean {
+    return this.lastWrite === 'sent' || this.lastWrite === 'released';
+  }
+
+  /** Has `write` release it, where the store can. It is renewed as before until the store says that it has. */
+  async releaseWith<T>(write: (releases?: Claim) => Reply<LastWrite<T>>): Reply<Answer<T>> {
+    if (!this.unopposed || this.fixed || !this.table.store.onOneServer?.(this.key)) return write();
+    const before = this.lastWrite;
+    this.lastWrite = 'sent';
+    const reply = await write(this);
+    if (reply.status === 'ok' && reply.released) {
+      this.lastWrite = 'released';
+      this.stop();
+    } else this.lastWrite = reply.status === 'unavailable' && reply.sent ? 'unanswered' : before;
+    return reply;
+  }
+
   /** Gives whether it was held to the end. Waits for the store only briefly, and leaves the rest to the table. */
   async release(): Promise<boolean> {
+    if (this.lastWrite === 'released') return !this.loss;
     const { table } = this;
     const deadline = new Deadline(table.scheduler, this.key, 0);
     const held = this.checkNotLost(deadline.start);
@@ -182,7 +204,7 @@ export class Lease implements Grant, Task, Indexed {
     table.releasing++;
     let answered = true;
     try {
-      for (let mayHaveRun = false; ; await deadline.race(sleep(limits.RETRY_SOON))) {
+      for (let mayHaveRun = this.lastWrite !== undefined; ; await deadline.race(sleep(limits.RETRY_SOON))) {
         const answer = await table.store.release(this, deadline);
         if (answer.status === 'ok') return held;
         if (answer.status === 'forced') return this.lose('it was released by force');
@@ -234,6 +256,7 @@ export class Lease implements Grant, Task, Indexed {
     this.trouble = answer.status === 'unavailable' ? answer.cause : undefined;
     if (answer.status === 'unavailable') this.renewAt = now() + Math.min(answer.retryIn, limits.RETRY_LATER);
     else if (answer.status === 'forced') this.revoke('it was released by force');
+    else if (answer.status === 'gone' && this.lastWrite) this.renewAt = now() + limits.RETRY_LATER;
     else if (answer.status === 'gone') this.revoke('Redis no longer has it');
     const renewed = answer.status === 'ok' && this.checkNotLost() && this.active;
     if (renewed) this.confirm(sentAt, end, recoveries);

@@ -1,6 +1,6 @@
 // What the recipes need of a store, beyond locks.
 import type { ResultStore } from './result-store.js';
-import type { Answer, Instance, Reply, Store } from './store.js';
+import type { Answer, Claim, Instance, LastWrite, Reply, Store } from './store.js';
 
 /** The verdict on one rate-limited call. */
 export interface RateLimitResult {
@@ -129,12 +129,12 @@ export interface JobState {
 }
 
 export interface JobStore {
-  /** With `takes`, a turn that is due becomes this id's, and stays due to it. */
-  turn(request: TurnRequest, takes: boolean, expiresAt: number): Reply<Answer<TurnState>>;
+  /** With `takes`, a turn that is due becomes this id's, and stays due to it. For `ifHeld`, see `Piggyback`. */
+  turn(request: TurnRequest, takes: boolean, expiresAt: number, ifHeld?: Claim): Reply<Answer<TurnState>>;
   /** Says that the work starts, for the turn that this id took. */
   confirm(key: string, id: string): Reply<Answer<void>>;
   giveBack(key: string, id: string): Reply<Answer<void>>;
-  record(report: RunReport): Reply<Answer<void>>;
+  record(report: RunReport, releases?: Claim): Reply<LastWrite<void>>;
   inspect(key: string): Reply<Answer<JobState | undefined>>;
   /** Keys that may have a recorded run, each once. */
   keys(prefix: string): AsyncIterable<string> | Iterable<string>;

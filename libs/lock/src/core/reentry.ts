@@ -38,6 +38,11 @@ export class Entry {
     return this.users > 0;
   }
 
+  /** The lease is released as soon as this entry leaves. */
+  get alone(): boolean {
+    return this.users === 1 && (this.outer?.alone ?? true);
+  }
+
   /** Makes this a transaction's entry. Its call goes on in the entry that this gives, inside it. */
   share(): Entry {
     this.turns = new Set([new Sleeper()]);

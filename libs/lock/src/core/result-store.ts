@@ -1,5 +1,5 @@
 // What idempotent calls need of a store, beyond locks.
-import type { Answer, Reply } from './store.js';
+import type { Answer, Claim, LastWrite, Reply } from './store.js';
 
 /** A remembered result. Its `body` is ASCII text that the store does not look into. */
 export interface StoredResult {
@@ -29,11 +29,24 @@ export interface Saved {
 export interface ResultStore {
   /**
    * Gives the final result. With `beforeRun`, which is for the lock's holder, it first makes a provisional one final,
-   * and fails if there is no result and no room for one.
+   * and fails if there is no result and no room for one. For `ifHeld`, see `Piggyback`.
    */
-  read(key: string, beforeRun: boolean, expiresAt: number): Reply<Answer<StoredResult | undefined>>;
+  read(
+    key: string,
+    beforeRun: boolean,
+    expiresAt: number,
+    ifHeld?: Claim,
+  ): Reply<Answer<StoredResult | undefined>>;
   /** The first result stays, except that a final one replaces a provisional one. */
-  save(key: string, result: StoredResult, keep: number, stale?: boolean): Reply<Answer<Saved>>;
+  save(
+    key: string,
+    result: StoredResult,
+    keep: number,
+    stale?: boolean,
+    releases?: Claim,
+  ): Reply<LastWrite<Saved>>;
+  /** Whether one request makes this result safe, so that `save` can be given a claim to release. */
+  savesAtOnce?(key: string, result: StoredResult): boolean;
   /** Also for a provisional result. */
   inspect(key: string): Reply<Answer<ResultInfo | undefined>>;
   /** Gives whether there was a result. */

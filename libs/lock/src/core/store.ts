@@ -72,6 +72,11 @@ export interface Answer<T> {
   readonly value: T;
 }
 
+/** The answer to a write that was asked to release its lock as well. */
+export interface LastWrite<T> extends Answer<T> {
+  readonly released?: boolean;
+}
+
 /** It takes as long as Redis does, and rejects only for a `CallDeadline`. */
 export type Reply<T> = Promise<T | Failure>;
 
@@ -132,6 +137,8 @@ export interface Store {
   renew(grant: Grant, span: number, exact: boolean): Reply<ClaimStatus>;
   /** Ends a claim, whether it holds or waits. */
   release(claim: Claim | Grant, deadline?: CallDeadline): Reply<ClaimStatus>;
+  /** Whether one server has every key, so that a single request can use this lock together with other keys. */
+  onOneServer?(key: string): boolean;
   /** The claim may never be released, so a store whose keys do not expire must clear it away later. */
   leaveBehind?(claim: Claim): void;
   /** Ends a fixed lease by its public id, or revokes a renewing one. */

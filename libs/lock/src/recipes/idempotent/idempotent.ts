@@ -1,3 +1,4 @@
+import type { LockRequest } from '../../core/acquire.js';
 import { type Cancellation, either, fromSignal } from '../../core/cancellation.js';
 import { now, orAfter, sleep } from '../../core/clock.js';
 import {
@@ -10,8 +11,9 @@ import {
 import { channels } from '../../core/events.js';
 import type { HeldLock } from '../../core/held-lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
-import type { Settings } from '../../core/options.js';
+import { Piggyback } from '../../core/piggyback.js';
 import type { ResultStore, Saved, StoredResult } from '../../core/result-store.js';
+import type { Claim } from '../../core/store.js';
 import { DEFAULT_WAIT, OUT_OF_TOUCH, RETRY_LATER } from '../../core/time-limits.js';
 import { awaitedBy, type Transaction } from '../../core/transaction.js';
 import { Poller } from '../poller.js';
@@ -26,6 +28,8 @@ const LOOK_EVERY = 500;
 
 /** The `retryAfter` of a duplicate that stops waiting. The runner's lease says nothing of when its work will end. */
 const ASK_AGAIN = 1000;
+
+type Read = (expiresAt: number) => ReturnType<ResultStore['read']>;
 
 const flights = new WeakMap<LockManager, Map<string, Flight>>();
 
@@ -64,7 +68,7 @@ class Caller<T> {
     const { manager, call } = this;
     const own = flights.get(manager) ?? new Map<string, Flight>();
     flights.set(manager, own);
-    this.stored = await this.read(false, this.cancellation);
+    this.stored = await this.read(this.look, this.cancellation);
     while (!this.stored && !this.ran) {
       const flight = own.get(call.key);
       await (flight ? this.follow(flight) : this.lead(own));
@@ -96,12 +100,16 @@ class Caller<T> {
       this.transactions.filter(({ outerCode }) => terms.settings.untilCommit || outerCode),
     );
     own.set(key, flight);
-    const poller = new Poller(LOOK_EVERY, () => this.read(false));
+    const poller = new Poller(LOOK_EVERY, () => this.read(this.look));
     const settings = { ...terms.settings, wait: this.waitLeft(), signal: undefined };
+    const cancellation = either(this.cancellation, poller.cancellation);
+    const piggyback = new Piggyback((expiresAt, ifHeld) =>
+      this.manager.results().read(key, true, expiresAt, ifHeld),
+    );
     try {
-      await this.lock(settings, either(this.cancellation, poller.cancellation), (lock) => {
+      await this.lock({ settings, cancellation, piggyback }, (lock) => {
         poller.stop();
-        return this.runUnlessDone(lock, flight);
+        return this.runUnlessDone(lock, flight, piggyback.ask);
       });
     } catch (error) {
       this.stored ??= poller.found;
@@ -116,10 +124,10 @@ class Caller<T> {
     }
   }
 
-  private async runUnlessDone(lock: HeldLock, flight: Flight): Promise<void> {
+  private async runUnlessDone(lock: HeldLock, flight: Flight, readBeforeRun: Read): Promise<void> {
     const { call } = this;
     try {
-      this.stored = await this.read(true, lock.cancellation);
+      this.stored = await this.read(readBeforeRun, lock.cancellation);
       // After a stall the reply is old news, and another caller may have done the work since.
       if (lock.loss) throw lock.loss;
     } catch (error) {
@@ -142,7 +150,7 @@ class Caller<T> {
     const secured = this.secure(saved?.result ?? result, !saved).catch(() => undefined);
     if (lock.loss) return;
     const settings = { ...call.terms.settings, reentrant: true, signal: undefined };
-    this.lock(settings, undefined, () => secured).catch(() => undefined);
+    this.lock({ settings }, () => secured).catch(() => undefined);
   }
 
   /**
@@ -158,34 +166,33 @@ class Caller<T> {
     }
   }
 
-  private read(beforeRun: boolean, cancellation?: Cancellation): Promise<StoredResult | undefined> {
+  private readonly look: Read = (expiresAt) => this.manager.results().read(this.call.key, false, expiresAt);
+
+  private read(question: Read, cancellation?: Cancellation): Promise<StoredResult | undefined> {
     const { manager, call } = this;
-    const question = (expiresAt: number): ReturnType<ResultStore['read']> =>
-      manager.results().read(call.key, beforeRun, expiresAt);
     return manager.ask(call.key, question, { wait: Math.min(this.waitLeft(), DEFAULT_WAIT), cancellation });
   }
 
-  /** Under `lock`, it ends when that is lost. */
+  /** Under `lock`, it ends when that is lost, and may release it. */
   private save(
     result: StoredResult,
     { wait, lock, stale }: { wait: number; lock?: HeldLock; stale?: boolean },
   ): Promise<Saved> {
     const { manager } = this;
     const { key, terms } = this.call;
+    const results = manager.results();
+    const write = (releases?: Claim): ReturnType<ResultStore['save']> =>
+      results.save(key, result, terms.keep, stale, releases);
     const question = (): ReturnType<ResultStore['save']> =>
-      manager.results().save(key, result, terms.keep, stale);
+      lock && results.savesAtOnce?.(key, result) ? lock.lastWrite(write) : write();
     return manager.ask(key, question, { wait, cancellation: lock?.cancellation });
   }
 
   private lock(
-    settings: Settings,
-    cancellation: Cancellation | undefined,
+    request: Pick<LockRequest, 'settings' | 'cancellation' | 'piggyback'>,
     work: (lock: HeldLock) => Promise<void>,
   ): Promise<void> {
-    return this.manager.run(
-      { keys: [this.lockKey], settings, label: this.call.terms.label, cancellation },
-      work,
-    );
+    return this.manager.run({ keys: [this.lockKey], label: this.call.terms.label, ...request }, work);
   }
 
   private waitLeft(): number {

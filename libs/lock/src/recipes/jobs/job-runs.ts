@@ -6,6 +6,7 @@ import type { HeldLock } from '../../core/held-lock.js';
 import type { LockedWork } from '../../core/lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import type { JobState, JobStore, RunOutcome, RunReport } from '../../core/recipe-store.js';
+import type { Claim } from '../../core/store.js';
 import { isStream, type Stream } from '../../core/streams.js';
 
 const LIST_PAGE = 64;
@@ -17,8 +18,8 @@ export function runLock(key: string): string {
 
 type RunTerms = Pick<RunReport, 'key' | 'nextIn' | 'keepFor'>;
 
-/** Records how a run ended. Only its first call counts. */
-type EndRun = (succeeded: boolean) => Promise<void>;
+/** Records how a run ended. Only its first call counts. With `releases`, the lock is not needed afterwards. */
+type EndRun = (succeeded: boolean, releases?: boolean) => Promise<void>;
 
 /** Runs `work`, and records its start and its outcome. A record that cannot be written fails nothing. */
 export async function recorded<T>(
@@ -37,10 +38,10 @@ export async function recorded<T>(
         return held === lock ? end : beginRun(manager, { ...terms, nextIn: 0 }, held);
       }) as T;
     }
-    await end(true);
+    await end(true, true);
     return result;
   } catch (error) {
-    await end(false);
+    await end(false, true);
     throw error;
   }
 }
@@ -48,14 +49,17 @@ export async function recorded<T>(
 function beginRun(manager: LockManager, terms: RunTerms, lock: HeldLock): EndRun {
   const { jobs } = manager.recipes('runOnce');
   const start = now();
-  const record = (outcome: RunOutcome): ReturnType<JobStore['record']> =>
-    jobs.record({ ...terms, id: lock.id, outcome, age: Math.floor(now() - start) });
+  const record = (outcome: RunOutcome, claim?: Claim): ReturnType<JobStore['record']> =>
+    jobs.record({ ...terms, id: lock.id, outcome, age: Math.floor(now() - start) }, claim);
   void record('running');
   let ended: Promise<void> | undefined;
-  return (succeeded) => {
+  return (succeeded, releases) => {
     const outcome = succeeded && !lock.loss ? 'succeeded' : 'failed';
     if (!ended && outcome === 'succeeded') lock.publish('succeeded', { key: terms.key, keys: [terms.key] });
-    return (ended ??= manager.ask(terms.key, () => record(outcome)).catch(() => undefined));
+    const write = (claim?: Claim): ReturnType<JobStore['record']> => record(outcome, claim);
+    return (ended ??= manager
+      .ask(terms.key, () => (releases ? lock.lastWrite(write) : write()))
+      .catch(() => undefined));
   };
 }
 

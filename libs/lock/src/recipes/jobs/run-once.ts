@@ -121,7 +121,14 @@ class Contender<T> {
     const poller = new Poller(TURN_CHECK, () => bid.look(wait));
     const settings = { ...manager.defaults, wait, reentrant: false };
     const { cancellation } = poller;
-    const request = { keys: [runLock(job.key)], settings, label: job.label, standing: true, cancellation };
+    const request = {
+      keys: [runLock(job.key)],
+      settings,
+      label: job.label,
+      standing: true,
+      cancellation,
+      piggyback: bid.piggyback,
+    };
     let gone: Gone | undefined;
     try {
       const value = await manager.run(request, async (lock) => {

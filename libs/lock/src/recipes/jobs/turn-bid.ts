@@ -1,7 +1,8 @@
 import { now, orAfter } from '../../core/clock.js';
 import type { LockManager } from '../../core/lock-manager.js';
+import { Piggyback } from '../../core/piggyback.js';
 import type { JobStore, TurnRequest, TurnState } from '../../core/recipe-store.js';
-import { type Answer, failure, type Reply } from '../../core/store.js';
+import { type Answer, type Claim, failure, type Reply } from '../../core/store.js';
 import { RETRY_LATER, TURN_CHECK } from '../../core/time-limits.js';
 import { Change } from '../take-back.js';
 
@@ -15,6 +16,10 @@ const UNCONFIRMED = new Error(
 /** What one call says to the store about its turn. Each `wait` is how long to wait out an outage. */
 export class TurnBid {
   readonly cameAt = now();
+  /** For the request for the job's lock. `take` needs no round trip of its own if that lock was free. */
+  readonly piggyback = new Piggyback((expiresAt, ifHeld) =>
+    this.taking.attempt(this.send(true, expiresAt, ifHeld)),
+  );
   private readonly jobs: JobStore;
   private readonly id: string;
   private readonly taking: Change;
@@ -35,7 +40,7 @@ export class TurnBid {
 
   /** Gives `undefined` if the turn is now this call's. */
   take(wait: number): Promise<Gone | undefined> {
-    return this.ask(wait, (expiresAt) => this.taking.attempt(this.send(true, expiresAt)));
+    return this.ask(wait, this.piggyback.ask);
   }
 
   /** Says that the work starts. That must be sent before work that may block or end the process, but needs no answer. */
@@ -59,9 +64,9 @@ export class TurnBid {
     return state === 'due' ? undefined : state;
   }
 
-  private async send(takes: boolean, expiresAt: number): Reply<Answer<TurnState>> {
+  private async send(takes: boolean, expiresAt: number, ifHeld?: Claim): Reply<Answer<TurnState>> {
     const request = { ...this.terms, id: this.id, age: Math.floor(now() - this.cameAt) };
-    const answer = await this.jobs.turn(request, takes, expiresAt);
+    const answer = await this.jobs.turn(request, takes, expiresAt, ifHeld);
     // Running could repeat the work, and `ran: false` could hide that nobody ran it. So wait to be told.
     const unconfirmed = answer.status === 'ok' && answer.value === 'unconfirmed';
     return unconfirmed ? failure(UNCONFIRMED, false, RETRY_LATER) : answer;

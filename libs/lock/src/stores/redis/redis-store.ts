@@ -36,7 +36,7 @@ export class RedisStore implements Store, Context {
   };
   readonly results = new RedisResults(
     this,
-    async (name, runId) => (await this.topology?.route(name)?.replicated(name, runId)) === true,
+    (name) => this.topology?.route(name),
     (pattern) => this.scanType(pattern, 'string'),
   );
   starting = true;
@@ -140,6 +140,10 @@ export class RedisStore implements Store, Context {
 
   release(claim: Claim, deadline?: CallDeadline): Reply<ClaimStatus> {
     return this.submit(operations.release(this.names.lock(claim.key), claim), deadline);
+  }
+
+  onOneServer(key: string): boolean {
+    return this.topology?.route(this.names.lock(key))?.sharded === false;
   }
 
   leaveBehind({ key, ttl }: Claim): void {

@@ -38,21 +38,31 @@ export function split(all: Pending[], sharded: boolean): Iterable<Pending[]> {
     const group = pending.alone ? pending : slot * scripts.length + scripts.indexOf(script);
     if (!batches.get(group)?.push(pending)) batches.set(group, [pending]);
   }
-  return batches.values();
+  // An operation that needs its lock held goes behind the request for that lock, or it would be sent in vain.
+  return [...batches.values()].sort(
+    (one, other) => Number(one.some(usesLock)) - Number(other.some(usesLock)),
+  );
+}
+
+function usesLock({ operation }: Pending): boolean {
+  return operation.lock !== undefined;
 }
 
 /** The arguments of EVAL or EVALSHA, in the order in which `OPEN_BATCH` reads them. */
 export function encodeBatch(source: string, header: Header, operations: readonly Operation[]): Argument[] {
   const { sentAt, notAfter, checkedUntil, replid, check, expires, mode, sender } = header;
-  const args: Argument[] = [source, operations.length + (check ? 1 : 0)];
-  for (const { key } of operations) args.push(key);
+  const targets: { key: string; id: string }[] = [...operations];
+  for (const { lock } of operations) if (lock) targets.push(lock);
+  const args: Argument[] = [source, targets.length + (check ? 1 : 0)];
+  for (const { key } of targets) args.push(key);
   if (check) args.push(check.key);
   args.push(Math.floor(sentAt), Math.floor(notAfter), checkedUntil, replid, check?.epochId ?? '');
   args.push(expires ? 1 : 0, mode, sender);
-  for (const { id } of operations) args.push(id);
+  for (const { id } of targets) args.push(id);
   args.push(operations[0].action);
   for (let index = 1; index < operations.length; index++) {
     if (operations[index].action !== operations[index - 1].action) args.push(index, operations[index].action);
   }
+  if (targets.length > operations.length) args.push(operations.length);
   return args;
 }

@@ -22,6 +22,8 @@ export interface Operation<T = unknown> {
   readonly key: string;
   readonly action: string;
   readonly id: string;
+  /** A lock that the action uses too, by its name in Redis, and the id of the claim on it. */
+  readonly lock?: { readonly key: string; readonly id: string };
   /** It is not sent once this is inactive. */
   readonly claim?: Claim;
   /** Set if it asks for something new. It then goes after renewals and releases, and does nothing if it is late. */

@@ -1,10 +1,13 @@
 import { now, sleep } from '../../../core/clock.js';
 import type { JobState, JobStore, RunReport, TurnRequest, TurnState } from '../../../core/recipe-store.js';
-import { type Answer, answer, type Reply } from '../../../core/store.js';
+import { type Answer, answer, type Claim, type LastWrite, type Reply } from '../../../core/store.js';
 import { OUT_OF_TOUCH, RETRY_SOON } from '../../../core/time-limits.js';
 import { type KnownTurn, KnownTurns } from '../recovery/known-turns.js';
 import type { Context, Operation, Outcome } from '../batching/operation.js';
 import { JOBS, OUTCOMES, TURN_STATES } from '../scripts/jobs.js';
+import { onlyIfHeld, thenRelease } from './beside-lock.js';
+
+type Part = Pick<Operation, 'action' | 'id' | 'expiresAt' | 'keepFor'>;
 
 const nothing = (): void => undefined;
 
@@ -22,10 +25,11 @@ export class RedisJobs implements JobStore {
     { key, id, per, slack, tick, age, scheduled }: TurnRequest,
     takes: boolean,
     expiresAt: number,
+    ifHeld?: Claim,
   ): Reply<Answer<TurnState>> {
     const action = `turn ${per} ${slack} ${tick} ${age} ${Number(takes)}`;
     const keepFor = takes ? per + slack : undefined;
-    return this.submit(key, { action, id, expiresAt, keepFor }, (outcome) => {
+    const operation = this.operation(key, { action, id, expiresAt, keepFor }, (outcome) => {
       const [number, taker, left, ...mark] = outcome as [number, string?, ...number[]];
       const state = TURN_STATES[number];
       if (taker) {
@@ -40,6 +44,7 @@ export class RedisJobs implements JobStore {
       }
       return state;
     });
+    return this.context.submit(onlyIfHeld(operation, this.context.names, ifHeld));
   }
 
   confirm(key: string, id: string): Reply<Answer<void>> {
@@ -71,9 +76,10 @@ export class RedisJobs implements JobStore {
     await Promise.all(this.known.all(flushed).map(putBack));
   }
 
-  record({ key, id, outcome, age, nextIn, keepFor }: RunReport): Reply<Answer<void>> {
+  record({ key, id, outcome, age, nextIn, keepFor }: RunReport, releases?: Claim): Reply<LastWrite<void>> {
     const action = `record ${OUTCOMES.indexOf(outcome)} ${age} ${nextIn} ${keepFor}`;
-    return this.submit(key, { action, id, keepFor }, nothing);
+    const operation = this.operation(key, { action, id, keepFor }, nothing);
+    return this.context.submit(thenRelease(operation, this.context.names, releases));
   }
 
   inspect(key: string): Reply<Answer<JobState | undefined>> {
@@ -91,12 +97,12 @@ export class RedisJobs implements JobStore {
     for await (const name of this.scan(names.oncePattern(prefix))) yield name.slice(names.once('').length);
   }
 
-  private submit<T>(
-    key: string,
-    operation: Pick<Operation, 'action' | 'id' | 'expiresAt' | 'keepFor'>,
-    read: (outcome: Outcome) => T,
-  ): Reply<Answer<T>> {
+  private submit<T>(key: string, part: Part, read: (outcome: Outcome) => T): Reply<Answer<T>> {
+    return this.context.submit(this.operation(key, part, read));
+  }
+
+  private operation<T>(key: string, part: Part, read: (outcome: Outcome) => T): Operation<Answer<T>> {
     const decode = (outcome: Outcome): Answer<T> => answer(read(outcome));
-    return this.context.submit({ ...operation, script: JOBS, key: this.context.names.once(key), decode });
+    return { ...part, script: JOBS, key: this.context.names.once(key), decode };
   }
 }

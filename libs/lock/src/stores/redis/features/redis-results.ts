@@ -1,11 +1,13 @@
 import { now } from '../../../core/clock.js';
 import type { ResultInfo, ResultStore, Saved, StoredResult } from '../../../core/result-store.js';
-import { type Answer, answer, type Failure, failure, type Reply } from '../../../core/store.js';
+import type { Answer, Claim, Failure, LastWrite, Reply } from '../../../core/store.js';
+import { answer, failure } from '../../../core/store.js';
 import { OUT_OF_TOUCH } from '../../../core/time-limits.js';
 import { BATCH_BYTES } from '../batching/lanes.js';
 import type { Context, Operation, Outcome } from '../batching/operation.js';
 import { RESULTS, SHORT_READ } from '../scripts/results.js';
 import { Code } from '../scripts/script.js';
+import { onlyIfHeld, thenRelease } from './beside-lock.js';
 
 /** A larger result travels in pieces of this size, between which renewals and other calls can pass. */
 const PIECE = BATCH_BYTES;
@@ -20,6 +22,13 @@ const CHANGED = failure(new Error('the result changed while it was on its way'),
 /** The start of a result's text, and the length of all of it. */
 type Beginning = [text: string, length: number];
 
+/** The primary that has a result. */
+interface Primary {
+  readonly mayHaveReplica: boolean;
+  /** Whether it has passed that run's result on, if it has a replica. */
+  replicated(name: string, runId: string): Promise<boolean>;
+}
+
 /** Remembered results in Redis. */
 export class RedisResults implements ResultStore {
   private reading = 0;
@@ -29,36 +38,53 @@ export class RedisResults implements ResultStore {
   private readonly transfers = new Map<string, number>();
   private pieceArrivedAt = -Infinity;
 
-  /** `replicated` says whether the server of that name has passed that run's result on, if it has a replica. */
   constructor(
     private readonly context: Context,
-    private readonly replicated: (name: string, runId: string) => Promise<boolean>,
+    private readonly primaryOf: (name: string) => Primary | undefined,
     private readonly scan: (pattern: string) => AsyncIterable<string>,
   ) {}
 
-  async read(key: string, beforeRun: boolean, expiresAt: number): Reply<Answer<StoredResult | undefined>> {
+  async read(
+    key: string,
+    beforeRun: boolean,
+    expiresAt: number,
+    ifHeld?: Claim,
+  ): Reply<Answer<StoredResult | undefined>> {
     const bytes = this.reading < LONG_READS_MAX && !this.transfers.has(key) ? PIECE : SHORT_READ;
     const action = `${beforeRun ? 'readBeforeRun' : 'read'} ${bytes}`;
+    const operation = this.operation(key, { action, id: '', expiresAt, bytes });
     this.reading++;
-    const found = await this.submit(key, { action, id: '', expiresAt, bytes });
+    const found = await this.context.submit(onlyIfHeld(operation, this.context.names, ifHeld));
     this.reading--;
     if (found.status !== 'ok') return found;
     return found.value === Code.Gone ? answer(undefined) : this.complete(key, found.value as Beginning);
   }
 
-  async save(key: string, given: StoredResult, keep: number, stale = false): Reply<Answer<Saved>> {
-    const text = `${given.id} ${given.fingerprint} ${given.body}`;
+  async save(
+    key: string,
+    given: StoredResult,
+    keep: number,
+    stale = false,
+    releases?: Claim,
+  ): Reply<LastWrite<Saved>> {
+    const text = textOf(given);
     const terms = { keep, stale };
-    const saved = await (text.length > PIECE
+    const saved: LastWrite<Outcome> | Failure = await (text.length > PIECE
       ? this.transfer(key, () => this.upload(key, text, terms))
-      : this.saveWhole(key, text, terms));
+      : this.saveWhole(key, text, terms, releases));
     if (saved.status !== 'ok') return saved;
     const earlier = saved.value === Code.Ok ? undefined : (saved.value as Beginning);
     const kept =
       earlier && runOf(earlier[0]) !== given.id ? await this.complete(key, earlier) : answer(given);
-    if (kept.status !== 'ok') return kept;
-    const replicated = await this.replicated(this.context.names.result(key), kept.value.id);
-    return answer({ result: kept.value, replicated });
+    if (kept.status !== 'ok') return { ...kept, sent: true };
+    const name = this.context.names.result(key);
+    const replicated = (await this.primaryOf(name)?.replicated(name, kept.value.id)) === true;
+    return { ...saved, value: { result: kept.value, replicated } };
+  }
+
+  savesAtOnce(key: string, result: StoredResult): boolean {
+    const primary = this.primaryOf(this.context.names.result(key));
+    return primary?.mayHaveReplica === false && textOf(result).length <= PIECE;
   }
 
   async inspect(key: string): Reply<Answer<ResultInfo | undefined>> {
@@ -134,15 +160,21 @@ export class RedisResults implements ResultStore {
   }
 
   /** Gives `Code.Ok`, or the beginning of the earlier result that stays. */
-  private saveWhole(key: string, text: string, { keep, stale }: SaveTerms): Reply<Answer<Outcome>> {
+  private saveWhole(
+    key: string,
+    text: string,
+    { keep, stale }: SaveTerms,
+    releases?: Claim,
+  ): Reply<LastWrite<Outcome>> {
     const action = `save ${keep} ${Number(stale)}`;
-    return this.submit(key, {
+    const operation = this.operation(key, {
       action,
       id: text,
       keepFor: keep,
       bytes: text.length,
       bulk: text.length > PIECE,
     });
+    return this.context.submit(thenRelease(operation, this.context.names, releases));
   }
 
   /** Queues all pieces at once, so that results are finished one after another and few are half done in memory. */
@@ -178,12 +210,11 @@ export class RedisResults implements ResultStore {
   }
 
   private submit(key: string, part: Part): Reply<Answer<Outcome>> {
-    return this.context.submit({
-      script: RESULTS,
-      key: this.context.names.result(key),
-      decode: answer,
-      ...part,
-    });
+    return this.context.submit(this.operation(key, part));
+  }
+
+  private operation(key: string, part: Part): Operation<Answer<Outcome>> {
+    return { script: RESULTS, key: this.context.names.result(key), decode: answer, ...part };
   }
 }
 
@@ -196,6 +227,10 @@ interface SaveTerms {
 
 function runOf(text: string): string {
   return text.slice(0, text.indexOf(' '));
+}
+
+function textOf({ id, fingerprint, body }: StoredResult): string {
+  return `${id} ${fingerprint} ${body}`;
 }
 
 function parse(text: string): StoredResult {

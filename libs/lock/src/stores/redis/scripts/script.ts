@@ -40,6 +40,9 @@ export const Mode = {
   Looking: 'looking',
 } as const;
 
+/** What an action can do with a lock in the same call. features/beside-lock.ts says what they mean. */
+export const LockUse = { IfHeld: 'held', ThenRelease: 'release' } as const;
+
 /** A `checkedUntil` that lies further ahead than this shows that the server's clock was set back. */
 const CLOCK_SET_BACK = 100 * REPLID_GOOD_FOR;
 
@@ -81,19 +84,33 @@ end
 /** The main loop of the scripts whose actions are a name and some whole numbers, such as `count 1000 5 1`. */
 export const RUN_ACTIONS = `
 -- Calls actions[name](key, id, numbers...) for each operation, and adds what it gives to the replies.
+--
+-- An action that ends in '+held' or '+release' also has a lock. The locks and their claims' ids follow the operations'
+-- keys and ids, and the last pair then has its number too. Only a lock's sole claim has a field under its plain id, so
+-- a lock that others have asked for counts as not held, and is left for the lock script to release.
 local function runActions(actions)
-  local first = 1
+  local first, lock, releases = 1, tonumber(ARGV[#ARGV]), {}
   for at = HEADER_LENGTH + count + 1, #ARGV, 2 do
     local text, last = ARGV[at], ARGV[at + 1] or count
     local action, numbers = actions[string.match(text, '^%a+')], {}
     for digits in string.gmatch(text, '%d+') do numbers[#numbers + 1] = digits + 0 end
+    local use = lock and string.match(text, '%+(%a+)$')
     for number = first, last do
-      local ok, reply = pcall(action, KEYS[number], ARGV[HEADER_LENGTH + number], unpack(numbers))
+      if use then lock = lock + 1 end
+      local ok, reply = false, 'the lock is not held'
+      if use ~= '${LockUse.IfHeld}' or type(redis.pcall('HGET', KEYS[lock], ARGV[HEADER_LENGTH + lock])) == 'string' then
+        ok, reply = pcall(action, KEYS[number], ARGV[HEADER_LENGTH + number], unpack(numbers))
+      end
       -- An error is one operation's reply, and does not fail the batch.
-      if not ok then reply = type(reply) == 'table' and reply.err or tostring(reply) end
+      if not ok then reply = type(reply) == 'table' and reply.err or tostring(reply)
+      elseif use == '${LockUse.ThenRelease}' then releases[number] = lock end
       replies[2 + number] = reply
     end
     first = last + 1
+  end
+  -- Releases come last, since after any write a full Redis would no longer refuse the actions.
+  for number, at in pairs(releases) do
+    replies[2 + number] = { replies[2 + number], redis.pcall('HDEL', KEYS[at], ARGV[HEADER_LENGTH + at]) == 1 and 1 or 0 }
   end
   return replies
 end
