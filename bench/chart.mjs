@@ -1,18 +1,18 @@
 // Draws docs/performance.svg: a panel of bars for each of the main loads, each on its own scale from zero.
 import { mkdirSync, writeFileSync } from 'node:fs';
-import { labelOf, OURS } from './contenders.mjs';
+import { EARLIER, labelOf, OURS } from './contenders.mjs';
 import { resultsOf } from './results.mjs';
 import { format, summary } from './stats.mjs';
 
 const PANELS = [
   ['few-delay', 'rate'],
   ['contended-delay', 'rate'],
+  ['contended-delay', 'waitP99'],
   ['serial-delay', 'rate'],
+  ['parallel-delay', 'rate'],
   ['rate-limit', 'rate'],
   ['serial', 'rate'],
   ['parallel', 'rate'],
-  ['contended', 'rate'],
-  ['contended', 'waitP99'],
   ['contended-nohold', 'rate'],
   ['contended-nohold', 'waitMax'],
   ['express', 'rate'],
@@ -52,7 +52,7 @@ function panel({ load, field, entries }, index) {
 export function drawChart(loads, results) {
   const panels = PANELS.map(([name, field]) => {
     const load = loads.find((candidate) => candidate.name === name);
-    return { load, field, entries: resultsOf(load, results) };
+    return { load, field, entries: resultsOf(load, results).filter(([entry]) => entry !== EARLIER) };
   }).filter(({ entries }) => entries.length > 0);
   if (panels.length === 0) return;
 

@@ -3,8 +3,9 @@ import { fork } from 'node:child_process';
 import { once } from 'node:events';
 
 /** Starts `workers/<file>.mjs`. `call(name, argument)` runs one of the functions that it serves. */
-export function startWorker(file) {
+export function startWorker(file, env = {}) {
   const child = fork(new URL(`workers/${file}.mjs`, import.meta.url), {
+    env: { ...process.env, ...env },
     execArgv: ['--expose-gc'],
     serialization: 'advanced',
     // Standard output is for the tables alone.

@@ -7,7 +7,9 @@ import { setTimeout as sleep } from 'node:timers/promises';
 const require = createRequire(import.meta.url);
 
 export const OURS = 'ours';
-export const ourLibrary = () => require('../dist/cjs');
+/** The revision given to `--against`. Its processes run our loads, with its build in `BENCH_BUILD`. */
+export const EARLIER = 'earlier';
+export const ourLibrary = () => require(process.env.BENCH_BUILD ?? '../dist/cjs');
 
 export async function openLocks(redis) {
   const locks = new (ourLibrary().LockService)({ redis });
@@ -92,6 +94,7 @@ export const contenders = {
 
 const labels = {
   [OURS]: 'nestjs-locked',
+  [EARLIER]: 'nestjs-locked, earlier',
   redlock: '@sesamecare-oss/redlock',
   verrou: '@verrou/core',
   'set-nx': 'bare SET NX',

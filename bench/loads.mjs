@@ -59,6 +59,22 @@ const apart = (name, title, callers) => (topology) => ({
 const serial = apart('serial', 'One caller', 1);
 const parallel = apart('parallel', '256 callers, a key each', 256);
 
+const COLD_CALLS = 2000;
+
+const cold = {
+  ...serial('delay'),
+  name: 'cold-delay',
+  title: `One caller in a new process, after ${COLD_CALLS} calls${where.delay}`,
+  cold: true,
+  rounds: 3,
+  async round(setting) {
+    await setting.redis.delayed(false);
+    await setting.workers[0].call('repeat', COLD_CALLS);
+    await setting.redis.delayed(true);
+    return serial('delay').round(setting);
+  },
+};
+
 /** Callers join over this many milliseconds before a round, which is more than any peer's retry delay. */
 const RAMP = 300;
 
@@ -137,8 +153,8 @@ const rateLimit = {
   ratios: (rows) => rateAgainst(rows, ['rate-limiter-flexible']),
 };
 
-async function overHttp(worker, seconds, kind) {
-  const answers = await requestFor(seconds, await worker.call('begin'), 64, kind);
+async function overHttp(worker, seconds, kind, connections = 64) {
+  const answers = await requestFor(seconds, await worker.call('begin'), connections, kind);
   return { ...(await worker.call('end')), ...answers };
 }
 
@@ -174,8 +190,35 @@ const idempotent = (platform, kind) => ({
   ratios: (rows) => rateAgainst(rows, ['node-idempotency']),
 });
 
+/** How long one call takes, for a lone caller. `route` is the kind of request, for a call that is made over HTTP. */
+const latency = (name, title, others, route) => ({
+  name,
+  title: `${title}, one caller${where.delay}`,
+  topology: 'delay',
+  worker: route ? 'http' : 'calls',
+  entries: [OURS, ...others],
+  rounds: 3,
+  seconds: 1,
+  warmUp: 2,
+  async round({ workers: [worker], redis, seconds }) {
+    const run = () => (route ? overHttp(worker, seconds, route, 1) : worker.call('repeat', { seconds }));
+    const result = withCosts(await redis.watch(run));
+    return { ...result, latency: 1000 / result.rate };
+  },
+  columns: { latency: 'Mean time, ms', ...Object.fromEntries(Object.entries(costColumns).slice(1)) },
+  ratios: (rows) => rateAgainst(rows, others),
+});
+
 export const loads = [
   serial('delay'),
+  cold,
+  latency('two-keys-delay', 'Two free keys', ['redlock']),
+  latency('twenty-keys-delay', 'Twenty free keys', ['redlock']),
+  latency('idempotent-first-delay-fastify', 'A first idempotent run', ['node-idempotency'], 'first'),
+  latency('idempotent-replay-delay-fastify', 'A replay', ['node-idempotency'], 'replay'),
+  latency('idempotent-locked-delay-fastify', '@Idempotent with @Locked', ['node-idempotency'], 'first'),
+  latency('job-delay', 'A run-once job', []),
+  latency('three-limits-delay', 'Three rate limits', ['rate-limiter-flexible']),
   contended('few-delay', { topology: 'delay', processes: 2, callers: 2, hold: 1, seconds: 2, rounds: 5 }),
   contended('contended-delay', { topology: 'delay', hold: 1, seconds: 2, rounds: 5 }),
   parallel('delay'),

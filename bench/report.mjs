@@ -1,6 +1,7 @@
 // Results as Markdown.
 import { labelOf } from './contenders.mjs';
 import { table } from './markdown.mjs';
+import { againstEarlier } from './ratios.mjs';
 import { resultsOf } from './results.mjs';
 import { format, summary } from './stats.mjs';
 
@@ -25,8 +26,8 @@ export function section(load, results) {
     const reason = rounds.find((round) => round.reason)?.reason;
     return reason ? [`- ${label(entry)} gave up with \`${reason}\``] : [];
   });
-  const ratios =
-    load.ratios?.(Object.fromEntries(entries.map(([entry, { rounds }]) => [entry, rounds]))) ?? [];
+  const byEntry = Object.fromEntries(entries.map(([entry, { rounds }]) => [entry, rounds]));
+  const ratios = load.ratios?.(byEntry) ?? [];
   const length = latest.seconds ? ` of ${latest.seconds} s` : '';
   const rounds = `${latest.rounds.length} round${latest.rounds.length > 1 ? 's' : ''}${length}`;
   return [
@@ -36,6 +37,7 @@ export function section(load, results) {
     entries.some(([, result]) => stale(result)) && '† From an earlier run, so not interleaved with the rest.',
     reasons.join('\n'),
     ratios.map(({ what, value }) => `- Our rate is ${format(value)} times that of ${what}.`).join('\n'),
+    againstEarlier(byEntry),
   ]
     .filter(Boolean)
     .map((part) => `${part}\n`)

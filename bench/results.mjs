@@ -1,5 +1,6 @@
 // The raw results, by Node's major version, load and entry. A partial run replaces only what it measured.
 import { existsSync, mkdirSync, readFileSync, writeFileSync } from 'node:fs';
+import { EARLIER } from './contenders.mjs';
 
 const folder = new URL('../.cache/bench/', import.meta.url);
 const file = new URL('results.json', folder);
@@ -7,7 +8,7 @@ mkdirSync(folder, { recursive: true });
 
 const THIS_NODE = `node${parseInt(process.versions.node)}`;
 
-const readAll = () => (existsSync(file) ? JSON.parse(readFileSync(file, 'utf8')) : {});
+export const readAll = () => (existsSync(file) ? JSON.parse(readFileSync(file, 'utf8')) : {});
 
 /** Those of the Node that is running. */
 export const readResults = () => readAll()[THIS_NODE] ?? {};
@@ -24,4 +25,6 @@ export function saveResults(load, entries, run) {
 
 /** What is stored for a load, as [entry, result] in the load's order. */
 export const resultsOf = (load, results) =>
-  load.entries.map((entry) => [entry, results[load.name]?.[entry]]).filter(([, result]) => result);
+  [...load.entries, EARLIER]
+    .map((entry) => [entry, results[load.name]?.[entry]])
+    .filter(([, result]) => result);

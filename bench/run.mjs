@@ -4,13 +4,16 @@ import { existsSync, readFileSync } from 'node:fs';
 import { parseArgs } from 'node:util';
 import { fail, prepare } from '../scripts/setup.mjs';
 import { drawChart } from './chart.mjs';
+import { EARLIER } from './contenders.mjs';
+import { buildRevision } from './earlier.mjs';
 import { growthLoads } from './growth.mjs';
 import { loads as peerLoads } from './loads.mjs';
 import { describeMachine } from './machine.mjs';
 import { measure } from './measure.mjs';
+import { fillPage } from './page.mjs';
 import { instances, pauses, restarts } from './recovery.mjs';
 import { conclusion, section } from './report.mjs';
-import { readResults, resultsOfEachNode, saveResults } from './results.mjs';
+import { readAll, readResults, resultsOfEachNode, saveResults } from './results.mjs';
 
 const loads = [...peerLoads, pauses, ...growthLoads, instances, restarts];
 const contenders = [...new Set(peerLoads.flatMap((load) => load.entries))];
@@ -19,13 +22,15 @@ const usage = `Usage: npm run bench -- [options]
 
   --only <load>,...        these loads; "growth" stands for the last ${loads.filter(({ growth }) => growth).length}
   --contenders <name>,...  ${contenders.join(', ')}
+  --against <revision>     also run that git revision of this library, in turns with the others
   --rounds <n>             rounds for each contender (default: each load's own)
   --seconds <s>            length of a round (default: each load's own)
   --profile                also take a CPU profile of our side, and print its top functions
-  --report                 measure nothing: print the stored results and draw the chart
+  --report                 measure nothing: print the stored results
+  --publish                also write the stored results into docs/performance.md, and draw those of the
+                           Node that is running in docs/performance.svg
 
-Results are merged into .cache/bench/results.json, apart for each major version of Node. Those of the Node
-that is running are drawn in docs/performance.svg.
+Results are merged into .cache/bench/results.json, apart for each major version of Node.
 
 ${loads.map(({ name, title }) => `  ${name.padEnd(26)} ${title}`).join('\n')}`;
 
@@ -35,10 +40,12 @@ function readFlags() {
     options: {
       only: text,
       contenders: text,
+      against: text,
       rounds: text,
       seconds: text,
       profile: flag,
       report: flag,
+      publish: flag,
       help: flag,
     },
   });
@@ -86,6 +93,7 @@ function installPeers() {
 async function runLoads(chosen, flags) {
   await prepare();
   installPeers();
+  const earlierBuild = flags.against && buildRevision(flags.against);
   // It needs ioredis, which a fresh clone has only now.
   const { startTopology } = await import('./topologies.mjs');
   const date = new Date().toISOString();
@@ -94,10 +102,11 @@ async function runLoads(chosen, flags) {
   for (const load of chosen) {
     const entries = load.entries.filter((entry) => flags.contenders.includes(load.alone ? 'ours' : entry));
     if (entries.length === 0) continue;
+    if (earlierBuild && !load.alone) entries.push(EARLIER);
     console.error(`[${Math.round(process.uptime())} s] ${load.name}`);
     const redis = await startTopology(load.topology);
     try {
-      saveResults(load, await measure(load, entries, redis, flags), {
+      saveResults(load, await measure(load, entries, redis, { ...flags, earlierBuild }), {
         date,
         ...describeMachine(redis.version),
       });
@@ -137,5 +146,8 @@ if (flags.help) {
   const shown = flags.report ? printStored(chosen) : await runLoads(chosen, flags);
   if (shown.length === 0) fail('There are no results for these loads and contenders.');
   console.log(conclusion(shown, flags.report ? resultsOfEachNode() : [readResults()]));
-  drawChart(loads, readResults());
+  if (flags.publish) {
+    fillPage(readAll());
+    drawChart(loads, readResults());
+  }
 }

@@ -35,6 +35,10 @@ serve({
     return { ...result, ...used() };
   },
 
+  async repeat(calls) {
+    for (let call = 0; call < calls; call++) await withLock(`${prefix}0`, nothing);
+  },
+
   /** All callers want one key. They join at random before `from`, and start no call after `until`. */
   async contend({ callers, hold, from, until }) {
     const result = { done: 0, gaveUp: 0, waits: [], holds: [] };

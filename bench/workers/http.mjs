@@ -58,6 +58,14 @@ const idempotentRoutes = {
   },
 };
 
+/** An idempotent route with a lock inside it. The peer has no lock, so it gets that of @anchan828/nest-redlock. */
+function idempotentAndLocked(name, redis) {
+  const outer = idempotentRoutes[name](redis);
+  const inner = lockedRoutes[name === OURS ? OURS : 'nest-redlock'](redis);
+  const imports = name === OURS ? outer.imports : [...outer.imports, ...inner.imports];
+  return { ...outer, imports, decorators: [...outer.decorators, ...inner.decorators] };
+}
+
 /** Applies the decorators in the order in which TypeScript would. */
 function moduleOf({ imports = [], route = Get, decorators = [], handler = order, inject }) {
   class Orders {}
@@ -82,7 +90,8 @@ let used;
 serve({
   async open({ name, address, load }) {
     const routes = load.startsWith('idempotent') ? idempotentRoutes : lockedRoutes;
-    const root = moduleOf(routes[name](await connect(address)));
+    const redis = await connect(address);
+    const root = moduleOf(load.includes('-locked-') ? idempotentAndLocked(name, redis) : routes[name](redis));
     app = await NestFactory.create(root, adapters[load.split('-').at(-1)](), { logger: ['error', 'warn'] });
     await app.listen(0, '127.0.0.1');
   },
