@@ -71,32 +71,30 @@ scenario('the lock of a killed holder passes on within one lease', EVERYWHERE, a
   expect(holder.lock.token).toBeGreaterThan(token);
 });
 
-scenario(
-  'sixty dead waiters delay the living by two leases at most',
-  ['single', 'cluster'],
-  async (world) => {
-    const topology = await world.shared();
-    const locks = await world.service(topology);
-    const doomed = await several(3, () => world.instance(topology));
-    const holder = await hold(locks, world.key);
-    for (let round = 0; round < 20; round++) {
-      for (const instance of doomed) {
-        await instance.run(({ locks }, key) => void locks.acquire(key, { wait: Infinity }), world.key);
-      }
+scenario('sixty dead waiters delay the living by one lease at most', ['single', 'cluster'], async (world) => {
+  const topology = await world.shared();
+  const locks = await world.service(topology);
+  const doomed = await several(3, () => world.instance(topology));
+  const holder = await hold(locks, world.key);
+  for (let round = 0; round < 20; round++) {
+    for (const instance of doomed) {
+      await instance.run(({ locks }, key) => void locks.acquire(key, { wait: Infinity }), world.key);
     }
-    await world.queued(locks, 60);
-    const living = attempt(locks, world.key, { wait: PATIENT });
-    await world.queued(locks, 61);
+  }
+  await world.queued(locks, 60);
+  const living = attempt(locks, world.key, { wait: PATIENT });
+  await world.queued(locks, 61);
 
-    await Promise.all(doomed.map((instance) => instance.kill()));
-    const releasedAt = now();
-    await holder.finish();
+  await Promise.all(doomed.map((instance) => instance.kill()));
+  const killedAt = now();
+  // The lock comes free while the dead still pass for alive.
+  await sleep(0.7 * TTL);
+  await holder.finish();
 
-    expect(await living).toBe('ran');
-    expect(now() - releasedAt).toBeLessThan(2 * TTL + SLACK);
-    expect(await world.stored(topology)).toBe(false);
-  },
-);
+  expect(await living).toBe('ran');
+  expect(now() - killedAt).toBeLessThan(TTL + SLACK);
+  expect(await world.stored(topology)).toBe(false);
+});
 
 scenario('a frozen holder learns of its loss when it wakes', ['single'], async (world) => {
   const server = await world.shared();

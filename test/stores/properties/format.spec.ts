@@ -105,7 +105,9 @@ describe('a lock', () => {
     await ask(ann, 'acquire', claims.second, true);
     await ask(bob, 'evict', 'job', 'ann.1');
     // Format 2 ends each claim with whether it was put back, its end as a fixed lease, and its note.
-    const ending = (name) => (name.startsWith('c:') ? bytes(NO, NO, NONE) : '');
+    // A peer ends with when it was last heard from.
+    const endings = { 'c:': bytes(NO, NO, NONE), 'p:': bytes(`cf ${START.toString(16).padStart(16, '0')}`) };
+    const ending = (name) => endings[name.slice(0, 2)] ?? '';
     expect(await stored()).toEqual(
       Object.fromEntries(Object.entries(GENERAL).map(([name, hex]) => [name, hex + ending(name)])),
     );

@@ -43,6 +43,14 @@ class Tokens {
   }
 }
 
+/** Redis takes a process's silence off a lease that it hands over, and memory has no such silence. */
+async function hearFrom(key: string, client: string) {
+  const peer = await rig.server.client.hgetBuffer(`lock:${key}`, `p:${client}`);
+  if (!peer) return;
+  peer.writeBigUInt64BE(BigInt(caller.time), peer.length - 8);
+  await rig.server.client.hset(`lock:${key}`, `p:${client}`, peer);
+}
+
 /** Gives both stores the same calls, and compares their answers and what they hold afterwards. */
 class Pair {
   readonly hosts = CLIENTS.map((client) => new Host(client));
@@ -102,8 +110,10 @@ class Pair {
         Object.entries(this.stored[key]?.alive ?? {}).map(([client, alive]) => ({ key, client, alive })),
       );
       const [next] = peers.sort((one, other) => one.alive - other.alive);
-      if (!next || next.alive > to + 100) return moveTo(Math.max(to, caller.time + 1));
-      await moveTo(Math.max(next.alive - 100, caller.time + 1));
+      const done = !next || next.alive > to + 100;
+      await moveTo(Math.max(done ? to : next.alive - 100, caller.time + 1));
+      await Promise.all(peers.map(({ key, client }) => hearFrom(key, client)));
+      if (done) return;
       const { id } = this.stored[next.key].queue.find(({ client }) => client === next.client);
       await this.perform([caller.resend(id, true)]);
     }
@@ -193,6 +203,19 @@ it(
     }),
   TIME_LIMIT,
 );
+
+it("a lease that is handed over ends one `ttl` after its instance's last request, and no sooner", async () => {
+  const [ann, bob] = rig.sessions;
+  const claim = (id, ttl) => ({ key: 'one', id, limit: 1, ttl, fixed: false, active: true });
+  await rig.reset();
+  await ask(ann, 'acquire', claim('holder', 10_000), false);
+  await ask(bob, 'acquire', claim('long', 8000), true);
+  await rig.setClock(START + 1000);
+  await ask(bob, 'acquire', claim('short', 2000), true);
+  await rig.setClock(START + 1500);
+  await ask(ann, 'release', claim('holder', 10_000));
+  expect((await ask(ann, 'inspect', 'one')).value.holders).toMatchObject([{ id: 'long', expiresIn: 7500 }]);
+});
 
 it("tokens grow while Redis's clock steps back, also across a deletion within one batch", async () => {
   const [session] = rig.sessions;

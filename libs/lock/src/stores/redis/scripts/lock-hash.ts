@@ -46,7 +46,15 @@ const CLAIM_FIELDS = {
 };
 
 /** A peer is an instance that has waiters on this key. Its waiters count as dead after `alive`. */
-const PEER_FIELDS = { alive: 0, stamp: 0, channel: "''", waiters: 0 };
+const PEER_FIELDS = {
+  alive: 0,
+  /** The `sentAt` of its latest request. */
+  stamp: 0,
+  channel: "''",
+  waiters: 0,
+  /** When that request arrived. Release 0.2.0 leaves it out whenever it writes the record. */
+  heardAt: false,
+};
 
 /**
  * Lua for `pack<name>(record)` and `unpack<name>(text, id)`, which keep a record as MessagePack values in a row.

@@ -93,7 +93,10 @@ local function serveQueue(thorough)
     if (p.alive > now and not admits(c.limit)) or not spend() then return end
     drop(c)
     if p.alive > now then
-      grant(c, math.min(c.ttl, HANDOVER_MAX))
+      -- The lease counts from its instance's last request, as it does for the waiter. So however many waiters have
+      -- died, they hold the queue up for no longer than one dead holder would.
+      local silence = math.max(now - (p.heardAt or now), 0)
+      grant(c, math.max(math.min(c.ttl, HANDOVER_MAX) - silence, 1))
       tellGranted(p.channel, c.id, c.token, p.stamp)
     end
   end
@@ -156,7 +159,7 @@ end
 local function keepPeerAlive(ttl)
   local p = peers[me] or { alive = 0, stamp = 0, channel = '', waiters = 0 }
   p.alive, p.stamp = math.max(p.alive, now + math.min(ttl, HANDOVER_MAX)), sentAt
-  p.channel, p.changed, peers[me] = channel, true, p
+  p.heardAt, p.channel, p.changed, peers[me] = now, channel, true, p
   if p.alive > lock.latest then lock.latest = p.alive end
   return p
 end
