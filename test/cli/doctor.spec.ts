@@ -80,6 +80,10 @@ scenario(
 
     expect((await doctor(server)).text).toMatch(/^fail eviction .*`evictionPolicy`.*will not start/m);
     expect((await doctor(server, '--allow-eviction')).text).not.toContain('evictionPolicy');
+    expect(await doctor(server, '--eviction-policy', ' Volatile-LRU')).toMatchObject({ fit: true });
+    expect((await doctor(server, '--eviction-policy', 'allkeys-lru')).text).toMatch(
+      /^fail eviction .*may evict/m,
+    );
     await expect(world.service(server)).rejects.toThrow('evictionPolicy');
   },
 );

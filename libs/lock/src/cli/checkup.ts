@@ -3,7 +3,7 @@ import { orAfter } from '../core/clock.js';
 import { describe } from '../core/log.js';
 import { DEFAULT_WAIT } from '../core/time-limits.js';
 import { Connection } from '../stores/redis/connection/connection.js';
-import { evictionRisk } from '../stores/redis/connection/eviction.js';
+import { evictionRisk, type EvictionSettings } from '../stores/redis/connection/eviction.js';
 import { sendHeartbeat } from '../stores/redis/recovery/heartbeat.js';
 import { isReplyError } from '../stores/redis/connection/ioredis.js';
 import { scanPage } from '../stores/redis/cleanup/leftover-scan.js';
@@ -41,7 +41,7 @@ const SIGNS: Record<FailoverSign, string> = {
   replica: 'leaves no sign, so each grant waits until a replica has it',
 };
 
-export async function checkServer(server: Server, names: Names, allowEviction: boolean): Promise<Checkup> {
+export async function checkServer(server: Server, names: Names, stated: EvictionSettings): Promise<Checkup> {
   const { connection, placement } = server;
   const [leaseRecord, spare] = [placement.localName(names.leaseRecord)!, placement.localName(names.probe)!];
   const findings = staleSentinelEntries(placement);
@@ -49,7 +49,7 @@ export async function checkServer(server: Server, names: Names, allowEviction: b
     const obstacle = server.obstacle();
     if (obstacle) throw obstacle;
     const info = await readInfo(connection);
-    findings.push(version(info), eviction(info, allowEviction), ...idleReplicas(info, placement));
+    findings.push(version(info), eviction(info, stated), ...idleReplicas(info, placement));
     if (info?.role === 'slave') {
       const fix = 'Give the address of its primary';
       return {
@@ -97,18 +97,18 @@ function version({ valkey_version: valkey, redis_version: redis }: Info = {}): F
   return { check: 'version', status: 'ok', text };
 }
 
-function eviction(info: Info = {}, allowed: boolean): Finding {
+function eviction(info: Info = {}, { allowEviction: allowed, evictionPolicy }: EvictionSettings): Finding {
   const check = 'eviction';
-  const policy = info.maxmemory_policy;
+  const policy = info.maxmemory_policy ?? evictionPolicy;
   const fix = 'Set maxmemory-policy to noeviction or a volatile-* policy';
   if (!policy) {
     const text =
       'the server does not tell its policy, so check yourself that it is noeviction or a volatile-* one';
     const state =
-      'Set `evictionPolicy` to that policy, or the application will not start. Then run doctor with --allow-eviction';
+      'Set `evictionPolicy` to that policy, or the application will not start. Give it to doctor as --eviction-policy';
     return allowed ? { check, status: 'warn', text, fix } : { check, status: 'fail', text, fix: state };
   }
-  if (!evictionRisk(info))
+  if (!evictionRisk({ ...info, maxmemory_policy: policy }))
     return {
       check,
       status: 'ok',

@@ -5,6 +5,7 @@ import { Log } from '../core/log.js';
 import { DEFAULT_WAIT } from '../core/time-limits.js';
 import { majorityOf } from '../stores/quorum/vote.js';
 import { checkServer, type Checkup, faultOf, type Member } from './checkup.js';
+import type { EvictionSettings } from '../stores/redis/connection/eviction.js';
 import { RedisStore } from '../stores/redis/redis-store.js';
 import { type RedisTarget, resolveTarget } from '../stores/redis/connection/target.js';
 import type { Output } from './commands.js';
@@ -26,18 +27,16 @@ const ORDER = [
   'instances',
 ];
 const SILENT = new Log({ log() {}, warn() {}, error() {} });
-/** An instance renews its entry on the roster every 5 s. */
+/** Release 0.2.0 renews its entry on the roster only every 5 s. */
 const SEEN_WITHIN = 10_000;
 const NAMES_SHOWN = 10;
 
 /** Says whether a Redis is fit for locks. It fails if start-up would, or if no lock could be granted. */
-export async function doctor(place: Place, allowEviction: boolean): Promise<Output> {
+export async function doctor(place: Place, stated: EvictionSettings): Promise<Output> {
   const all = await reach(place, async (where) => {
     if (where.quorum && where.quorum.length < 3) throw new Error('a quorum needs three or more servers');
     const targets = where.quorum ?? [where.redis!];
-    const servers = (
-      await Promise.all(targets.map((each) => examine(each, place.prefix, allowEviction)))
-    ).flat();
+    const servers = (await Promise.all(targets.map((each) => examine(each, place.prefix, stated)))).flat();
     const { text } = servers[0].findings.at(-1)!;
     if (!where.quorum && isPartOfCluster(text)) throw new Error(text);
     return [...merged(servers, where), ...topology(servers, where, place), ...instances(servers)];
@@ -53,7 +52,7 @@ export async function doctor(place: Place, allowEviction: boolean): Promise<Outp
 }
 
 /** Examines each primary that `redis` leads to. */
-async function examine(redis: RedisTarget, prefix: string, allowEviction: boolean): Promise<Examined[]> {
+async function examine(redis: RedisTarget, prefix: string, stated: EvictionSettings): Promise<Examined[]> {
   const settings = { prefix, allowEviction: true, role: 'observer', name: 'Redis' } as const;
   const target = resolveTarget('--url', redis);
   const table = new ClaimTable(
@@ -73,7 +72,7 @@ async function examine(redis: RedisTarget, prefix: string, allowEviction: boolea
     const silent = failed(new Error('Redis stopped answering'));
     const examined = servers.map(async (server) => ({
       address: server.address,
-      ...(await orAfter(checkServer(server, store.names, allowEviction), 3 * DEFAULT_WAIT, silent)),
+      ...(await orAfter(checkServer(server, store.names, stated), 3 * DEFAULT_WAIT, silent)),
     }));
     return [...gap, ...(await Promise.all(examined))];
   } finally {

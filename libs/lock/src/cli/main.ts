@@ -3,6 +3,7 @@ import { readFileSync } from 'node:fs';
 import { parseArgs } from 'node:util';
 import { Logger } from '@nestjs/common';
 import { describe, printable } from '../core/log.js';
+import { EVICTION_POLICIES, type EvictionPolicy } from '../stores/redis/connection/eviction.js';
 import { COMMANDS, type Output } from './commands.js';
 import { connect } from './connect.js';
 import { doctor } from './doctor.js';
@@ -26,6 +27,8 @@ const HELP = `Usage: nestjs-locked <command> [options]
   --ca FILE         use TLS, and trust the certificates in FILE
   --watch           with ls or jobs: keep the table up to date, until Ctrl-C
   --allow-eviction  with doctor: the application sets allowEviction
+  --eviction-policy NAME
+                    with doctor: the application's evictionPolicy
   --json            print JSON
   --help            print this`;
 
@@ -39,6 +42,7 @@ async function main(): Promise<void> {
       ca: { type: 'string' },
       watch: { type: 'boolean' },
       'allow-eviction': { type: 'boolean', default: false },
+      'eviction-policy': { type: 'string' },
       json: { type: 'boolean', default: false },
       help: { type: 'boolean', short: 'h' },
     },
@@ -56,7 +60,10 @@ async function main(): Promise<void> {
     console.log(values.json ? printable(JSON.stringify(data)) : text);
     if (failed) process.exitCode = 1;
   };
-  if (name === 'doctor') return print(await doctor(place, values['allow-eviction']));
+  if (name === 'doctor') {
+    const evictionPolicy = policyNamed(values['eviction-policy']);
+    return print(await doctor(place, { allowEviction: values['allow-eviction'], evictionPolicy }));
+  }
 
   const locks = await connect(place);
   try {
@@ -67,6 +74,12 @@ async function main(): Promise<void> {
   } finally {
     await locks.close();
   }
+}
+
+function policyNamed(text: string | undefined): EvictionPolicy | undefined {
+  const policy = EVICTION_POLICIES.find((each) => each === text?.trim().toLowerCase());
+  if (policy || text === undefined) return policy;
+  throw new Error(`--eviction-policy must be one of ${EVICTION_POLICIES.join(', ')}`);
 }
 
 function checkUsage([command, key, ...extra]: string[], watches = false): void {

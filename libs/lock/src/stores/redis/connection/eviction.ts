@@ -1,4 +1,3 @@
-import type { RedisSettings } from '../batching/operation.js';
 import { SetupError } from '../setup-error.js';
 import type { Info } from './probe.js';
 
@@ -17,6 +16,12 @@ export const EVICTION_POLICIES = [
 /** A server's `maxmemory-policy`. */
 export type EvictionPolicy = (typeof EVICTION_POLICIES)[number];
 
+/** What the application says about eviction. */
+export interface EvictionSettings {
+  readonly allowEviction?: boolean;
+  readonly evictionPolicy?: string;
+}
+
 /** What a server's eviction policy means for our keys. */
 export interface EvictionVerdict {
   /** Why the server might drop a held lock. */
@@ -27,7 +32,7 @@ export interface EvictionVerdict {
 
 export function judgeEviction(
   info: Info | undefined,
-  { allowEviction, evictionPolicy }: RedisSettings,
+  { allowEviction, evictionPolicy }: EvictionSettings,
 ): EvictionVerdict {
   const told = info?.maxmemory_policy;
   // A stated policy may be out of date, so only one that the server tells allows expiries.
