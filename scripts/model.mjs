@@ -28,6 +28,9 @@ const CHECKS = [
   ...breaks('recovery', 'earlyEnd timeLimit', { broken: 'resumes' }),
   ...breaks('recovery', 'noFreeze noDeletion steadyClock noStranger leaseIsKnown'),
 
+  holds('outdated'),
+  ...breaks('outdated', 'idleExpires awaitReaders countUnseen dropIsNoLeave'),
+
   holds('failover'),
   ...breaks('failover', 'belief overlap overlapAgain holdRenewals neverGoBack proveJoin noStranger'),
   // The holder is on the new primary's roster here, which shows that no roster helps.

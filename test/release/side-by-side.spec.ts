@@ -279,3 +279,29 @@ for (const build of ['released', 'present'] as const) {
     },
   );
 }
+
+scenario(
+  'a survivor on the release waits for a holder that it last knew as idle',
+  ['single'],
+  async (world) => {
+    const server = await world.start();
+    const [survivorRoute, route]: any[] = await Promise.all(
+      [1, 2].map(async () => world.own(await startRoute(server))),
+    );
+    const survivor = await start(world, 'released', survivorRoute);
+    expect(await survivor.attempt(world.key, { wait: PATIENT })).toBe('ran');
+    const idle = await start(world, 'present', route);
+    await idle.call('rateLimit', world.key, { limit: 5, per: '1m' });
+    await newsSpread();
+    survivorRoute.refuse();
+    const holder = await idle.claim();
+    await holder.entered();
+
+    route.refuse();
+    await server.restart();
+    survivorRoute.heal();
+    const { at } = await (await survivor.claim()).entered();
+
+    expect((await holder.told()).at).toBeLessThan(at);
+  },
+);

@@ -388,7 +388,7 @@ describe('the record of a server', () => {
   it('is written with the same fields', async () => {
     const { run_id: run, master_replid: replid } = await rig.server.info();
     const [name, number] = [expect.stringMatching(/^\w+$/), expect.stringMatching(/^\d+$/)];
-    const member = expect.stringMatching(/^30000 \d{13} 0 \w+-host:1( idle)?$/);
+    const member = expect.stringMatching(/^30000 \d{13} 0 \w+-host:1 \d+( idle)?$/);
     expect(await redis.hgetall(record)).toEqual({
       ...{
         id: name,
@@ -401,7 +401,7 @@ describe('the record of a server', () => {
         version: number,
       },
       ...{ quiet: '0', floorUntil: number, overlapUntil: number, awaited: '', unsure: '0', witnessed: '0' },
-      ...{ prunedAt: number, scanWanted: '0', scanAt: '0', cursor: '', recalled: '' },
+      ...{ prunedAt: number, droppedAt: '0', scanWanted: '0', scanAt: '0', cursor: '', recalled: '' },
       ...{ 'm:ann': member, 'm:bob': member },
     });
   });

@@ -1,12 +1,11 @@
-import { now, pollUntil } from '../../core/clock.js';
+import { now, orAfter, pollUntil } from '../../core/clock.js';
 import { type Failure, failure } from '../../core/store.js';
 import {
   GRACE,
   HEARTBEAT_GOOD_FOR,
-  NO_LEASE,
+  HEARTBEAT_WHILE_QUIET,
   OUT_OF_TOUCH,
   POLL,
-  REPLID_GOOD_FOR,
   RETRY_LATER,
 } from '../../core/time-limits.js';
 import type { Header } from './batching/batch.js';
@@ -16,13 +15,11 @@ import type { Context, Operation, Pending } from './batching/operation.js';
 import type { Connection, Endpoint } from './connection/connection.js';
 import { partOfCluster } from './connection/probe.js';
 import { ReplicaCheck } from './features/replica-check.js';
-import { checksAfterBatch } from './recovery/batch-checks.js';
+import { BatchChecks } from './recovery/batch-checks.js';
 import { Membership } from './recovery/membership.js';
 import { type Seal, Seals } from './recovery/seals.js';
 import type { RecoverySnapshot } from './recovery/snapshot.js';
-import { JOBS } from './scripts/jobs.js';
-import { LOCKS } from './scripts/locks.js';
-import { BatchState, Mode, type Script } from './scripts/script.js';
+import type { Script } from './scripts/script.js';
 import { AddressCheck } from './topology/address-check.js';
 import type { Placement } from './topology/placement.js';
 import { Trust } from './topology/trust.js';
@@ -31,7 +28,9 @@ export const QUIET = new Error(
   'Redis started or lost data just now, and grants nothing until earlier leases are accounted for',
 );
 
-const UNPROVEN = new Error('a replica has not confirmed that it knows of this instance and its lease');
+const UNPROVEN = new Error(
+  'a replica or another instance has not confirmed that it knows of this instance and its lease',
+);
 
 /** One primary: what may be sent to it, and which of its replies may be believed. */
 export class Server implements BatchServer {
@@ -41,10 +40,9 @@ export class Server implements BatchServer {
   private readonly trust: Trust;
   private readonly addressCheck: AddressCheck | undefined;
   private readonly membership: Membership;
+  private readonly checks: BatchChecks;
   private readonly batcher: Batcher;
   private readonly replicaCheck: ReplicaCheck;
-  /** Until this time, by the server's clock, the script need not read the replication id again. */
-  private checkedUntil = 0;
   private holds = 0;
   private justVouched = false;
 
@@ -78,10 +76,11 @@ export class Server implements BatchServer {
     });
     this.connection = this.membership.connection;
     this.seals = new Seals(context.names, this.connection);
+    this.checks = new BatchChecks(context, placement, this.membership, this.seals);
   }
 
   get listening(): boolean {
-    return this.recovery.subscription === 'up' && !this.recovery.publishRefused;
+    return this.membership.subscriber?.listening ?? true;
   }
 
   get sharded(): boolean {
@@ -99,8 +98,8 @@ export class Server implements BatchServer {
 
   /** Start-up has nothing more to wait for here. */
   get ready(): boolean {
-    const { subscription, provenLease } = this.recovery;
-    return subscription !== 'pending' && provenLease > 0 && !this.obstacle() && !this.problem();
+    const proven = this.recovery.provenLease > 0 || !this.placement.idleness.mayLock;
+    return !this.membership.subscriber?.pending && proven && !this.obstacle() && !this.problem();
   }
 
   /** Equal for two addresses of one server. */
@@ -118,6 +117,12 @@ export class Server implements BatchServer {
   }
 
   submit(pending: Pending): void {
+    const woken = this.placement.idleness.note(pending.operation);
+    if (woken) {
+      this.membership.heartbeatNow();
+      // The others usually answer in a moment, and holding every claim for that moment keeps them in their order.
+      this.hold(orAfter(woken, HEARTBEAT_WHILE_QUIET, undefined));
+    }
     this.batcher.add(pending);
   }
 
@@ -178,7 +183,8 @@ export class Server implements BatchServer {
     const { known, state } = this.recovery;
     if (!known) return 'none';
     // Others must know of this instance, and of its longest lease, before it relies on their waiting for it.
-    const unannounced = state && state.announced < this.context.leaseToAnnounce();
+    const unannounced =
+      state && this.placement.idleness.mayLock && state.announced < this.context.instance.longestLease();
     const mayBePruned = state && now() - this.membership.heartbeatSentAt > HEARTBEAT_GOOD_FOR;
     if (unannounced || mayBePruned) {
       this.membership.heartbeatNow();
@@ -191,40 +197,24 @@ export class Server implements BatchServer {
   }
 
   refusal({ expiresAt, lease = 0 }: Operation): Failure | undefined {
-    const { eviction, provenLease } = this.recovery;
+    const { eviction } = this.recovery;
+    const provenLease = this.placement.idleness.mayLock ? this.recovery.provenLease : 0;
     if (eviction.unsafe && expiresAt !== undefined) return failure(eviction.unsafe, false, RETRY_LATER);
     if (Math.min(lease, OUT_OF_TOUCH) <= provenLease) return undefined;
     // Proving the first lease is the last step of start-up, so a call with no `wait` is given the time for it.
-    return { ...failure(UNPROVEN, false, POLL), startingUp: provenLease === NO_LEASE };
+    return { ...failure(UNPROVEN, false, POLL), startingUp: provenLease === 0 };
   }
 
   obstacle(): Error | undefined {
     return this.trust.covers(now()) && this.holds === 0 ? this.membership.problem() : this.whyUnconfirmed();
   }
 
-  sealOf({ key, script }: Operation): Seal | undefined {
-    const { state, abilities } = this.recovery;
-    // Only locks and job turns need the quiet period after a flush, so only they need a seal.
-    if (!state || !abilities?.hidesShards || (script !== LOCKS && script !== JOBS)) return undefined;
-    return { key: this.seals.nameFor(key), epochId: state.epoch.id, record: state.record };
+  sealOf(operation: Operation): Seal | undefined {
+    return this.checks.sealOf(operation);
   }
 
   header(sentAt: number, expiresAt: number, seal: Seal | undefined): Header {
-    const { instance } = this.context;
-    const { clock, channel } = this.membership;
-    const { state, abilities, info, restoreUntil } = this.recovery;
-    const restoring = clock.at(sentAt) < restoreUntil;
-    const mode = restoring ? Mode.Restoring : this.mode(clock.at(sentAt));
-    return {
-      sentAt,
-      notAfter: Math.min(clock.at(expiresAt), restoring ? restoreUntil : Infinity),
-      checkedUntil: this.checkedUntil,
-      replid: (state && abilities?.sign === 'info-in-script' && info?.master_replid?.slice(0, 12)) || '',
-      check: state && !this.sharded ? { key: state.record, epochId: state.epoch.id } : seal,
-      expires: this.expires,
-      mode,
-      sender: `${instance.id} ${instance.owner} ${channel}`,
-    };
+    return this.checks.header(sentAt, expiresAt, seal);
   }
 
   namedScript(plain: Script): Script | undefined {
@@ -232,7 +222,7 @@ export class Server implements BatchServer {
   }
 
   confirm(sentAt: number): Promise<Verdict> | undefined {
-    const checks = checksAfterBatch(this.connection, this.placement, this.recovery);
+    const checks = this.checks.afterBatch();
     if (!this.trust.covers(sentAt))
       checks.push(this.trust.confirm(sentAt).then((yes) => yes || this.whyUnconfirmed()));
     if (checks.length === 0) return undefined;
@@ -243,15 +233,11 @@ export class Server implements BatchServer {
   }
 
   answered(sentAt: number, time: number, batchState: number): void {
-    const { clock } = this.membership;
-    // A late batch may mean that the server's clock has jumped forward.
-    if (batchState === BatchState.Late) clock.set(sentAt, time);
-    else clock.refine(sentAt, time);
-    if (batchState === BatchState.Checked) this.checkedUntil = time + REPLID_GOOD_FOR;
+    this.checks.answered(sentAt, time, batchState);
   }
 
   receive(news: string): void {
-    this.membership.receive(news);
+    this.membership.subscriber?.receive(news);
   }
 
   doubt(lostScript?: Script): void {
@@ -284,14 +270,6 @@ export class Server implements BatchServer {
   /** A process that is often blocked would otherwise send its renewals too long after its last heartbeat. */
   private checkAddress(): void {
     if (now() - this.membership.heartbeatSentAt > RETRY_LATER) this.membership.heartbeatNow();
-  }
-
-  private mode(serverTime: number): string {
-    const { state } = this.recovery;
-    if (this.context.settings.role === 'observer') return Mode.Looking;
-    if (this.quiet) return Mode.Quiet;
-    const mayHaveEndedHolders = state?.epoch.inherited && serverTime < state.epoch.since + 2 * state.longest;
-    return mayHaveEndedHolders ? Mode.Recovered : Mode.Open;
   }
 
   private whyUnconfirmed(): Error {

@@ -10,8 +10,7 @@ import type { Context } from '../batching/operation.js';
 type WakeUp = [id: string, token: string, after: number, name: string] | [id: string];
 
 export interface SubscriberEvents {
-  /** `'down'` also stands for a refusal. */
-  changed(subscription: 'up' | 'down'): void;
+  subscribed(): void;
   announced(announcement: Announcement): void;
   /** Whether a grant that followed that local time may be entered without asking again. */
   believes(after: number): boolean;
@@ -19,8 +18,11 @@ export interface SubscriberEvents {
 
 /** Receives one server's wake-ups, and the announcements of other instances. */
 export class Subscriber {
+  /** The first SUBSCRIBE has not been answered yet. */
+  pending = true;
   /** Since when it has been subscribed without a break, or `Infinity`. */
-  since = Infinity;
+  private since = Infinity;
+  private publishRefused = false;
   private readonly connection: Connection;
 
   constructor(
@@ -33,6 +35,22 @@ export class Subscriber {
       up: (client) => void this.subscribe(client),
       down: () => this.setSince(Infinity),
     });
+  }
+
+  /** Whether wake-ups and announcements can be expected. */
+  get listening(): boolean {
+    return this.since < Infinity && !this.publishRefused;
+  }
+
+  /** Whether every announcement since that local time has been received. */
+  async heardAllSince(time: number): Promise<boolean> {
+    return this.listening && (await this.catchUp()) && this.since <= time;
+  }
+
+  /** Redis has refused PUBLISH from a script. */
+  refusedPublish(): void {
+    if (this.listening) this.warnOfPolling('Redis refuses PUBLISH from a script');
+    this.publishRefused = true;
   }
 
   /** Gives `true` once all that was published before now has been received. It also detects a dead connection. */
@@ -77,12 +95,18 @@ export class Subscriber {
       if (!isReplyError(error)) return;
       if (!/^NOPERM|unknown command/.test((error as Error).message))
         return this.connection.drop(error as Error);
-      this.events.changed('down');
-      const slower = `The Redis user may not subscribe to "${this.context.names.channel('*')}". Locks work, but waiters poll, so hand-overs are slower`;
-      return this.context.instance.log.write('warn', 'channels', slower);
+      this.pending = false;
+      return this.warnOfPolling(`The Redis user may not subscribe to "${this.context.names.channel('*')}"`);
     }
     this.connection.proved();
+    this.pending = false;
+    this.events.subscribed();
     this.setSince(now());
+  }
+
+  private warnOfPolling(reason: string): void {
+    const text = `${reason}. Locks work, but waiters poll, so hand-overs are slower`;
+    this.context.instance.log.write('warn', 'channels', text);
   }
 
   private hear(channel: string, text: string): void {
@@ -106,7 +130,6 @@ export class Subscriber {
   }
 
   private setSince(since: number): void {
-    if (since !== this.since) this.events.changed(since === Infinity ? 'down' : 'up');
     this.since = since;
     this.context.instance.recheck();
   }

@@ -3,6 +3,7 @@ import { OVERLAP, QUIET_MIN } from '../../../core/time-limits.js';
 import type { Context } from '../batching/operation.js';
 import type { Connection } from '../connection/connection.js';
 import { type Info, readInfo } from '../connection/probe.js';
+import type { Subscriber } from '../connection/subscriber.js';
 import type { Records } from '../names.js';
 import { hasBacklog, isReplicated } from '../topology/address-check.js';
 import type { Placement } from '../topology/placement.js';
@@ -17,6 +18,8 @@ export interface HeartbeatRequest
   readonly last: ServerState | undefined;
   /** The server may have changed since then, so its record must be read before anything is written. */
   readonly doubted: boolean;
+  /** Behind one address, shards neither flush at one moment nor keep messages in order. */
+  readonly hidesShards: boolean;
   /** Begin an epoch even if the server has lost nothing. */
   readonly mustBegin: boolean;
 }
@@ -24,8 +27,9 @@ export interface HeartbeatRequest
 /** What a heartbeat found. */
 export interface ServerState extends HeartbeatReply, Records {
   readonly info: Info | undefined;
-  /** The local time at which the heartbeat was sent, and the longest lease that it announced. */
+  /** The local time at which the heartbeat was sent. */
   readonly sentAt: number;
+  /** The longest lease that it announced, or 0 if others may take this instance for idle. */
   readonly announced: number;
   /** The epoch is not the one that this instance was in before. */
   readonly changed: boolean;
@@ -57,13 +61,12 @@ interface Findings extends Pick<ServerState, 'info' | 'sameServer'> {
 export class HeartbeatSender {
   private lastSent = -Infinity;
 
-  /** `heardAllSince` says whether every announcement since a local time has been received. */
   constructor(
     private readonly context: Context,
     private readonly connection: Connection,
     private readonly placement: Placement,
     private readonly channel: string,
-    private readonly heardAllSince: (time: number) => Promise<boolean>,
+    private readonly subscriber: Subscriber | undefined,
   ) {}
 
   /** When the latest heartbeat was sent, answered or not. */
@@ -124,7 +127,7 @@ export class HeartbeatSender {
   }
 
   private async compose(request: HeartbeatRequest, found: Findings): Promise<Heartbeat> {
-    const { roster, witnesses } = this.placement;
+    const { roster, idleness, witnesses } = this.placement;
     const { last, recognizer } = request;
     const { stored, sameServer } = found;
     // An instance that was not here when slots arrived cannot know whether their locks came with them.
@@ -138,10 +141,14 @@ export class HeartbeatSender {
 
     // This epoch is new to the instance. After a flush there is no former primary, and subscriptions are intact.
     const noFailover = sameServer && !outdated && !last!.epoch.quiet && recognizer.sign !== 'replica';
-    const heardAll = noFailover && !forced && (await this.heardAllSince(last!.sentAt));
-    const memory = roster.returning ? roster.recall(heardAll, beginning ? undefined : stored?.recalled) : {};
+    const flushed = noFailover && !forced && !request.hidesShards;
+    const heardAll = flushed && (await this.subscriber?.heardAllSince(last!.sentAt)) === true;
     const replicated =
       witnesses !== undefined || hasBacklog(found.info) || (last !== undefined && isReplicated(last));
+    // Without witnesses, nothing keeps an idle instance from taking its first lock on a former primary.
+    const idle = forced || (replicated && !witnesses) ? [] : idleness.others();
+    const memory =
+      roster.returning && roster.recall(heardAll, idle, beginning ? undefined : stored?.recalled);
     return {
       ...heartbeat,
       ...memory,
@@ -176,16 +183,19 @@ export class HeartbeatSender {
   /** The heartbeat of an instance that stays in the epoch `expected`. */
   private routine({ restored, scans, scannedTo, slots }: HeartbeatRequest, expected: string): Heartbeat {
     const { instance, names } = this.context;
+    const { roster, idleness } = this.placement;
     return {
       instance: instance.id,
       owner: instance.owner,
-      longest: this.context.leaseToAnnounce(),
+      longest: instance.longestLease(),
       fleetLongest: instance.longestLease(),
+      idle: idleness.declare(),
+      waking: idleness.waking,
       channel: this.channel,
       leaseChannel: names.leaseChannel,
       expected,
       overlap: 0,
-      version: this.placement.roster.versionIn(expected),
+      version: roster.versionIn(expected),
       restored,
       scans,
       scannedTo,
@@ -200,7 +210,9 @@ export class HeartbeatSender {
     { info, sameServer }: Pick<Findings, 'info' | 'sameServer'>,
   ): ServerState {
     const { sentAt } = this;
-    this.placement.roster.update(reply, sentAt);
+    const { roster, idleness } = this.placement;
+    roster.update(reply, sentAt);
+    idleness.update(reply);
     // An instance sends its memory exactly when it comes from another epoch.
     const changed = heartbeat.coverage !== undefined;
     const keysDeleted = changed ? sameServer && !reply.epoch.inherited : last?.keysDeleted === true;
@@ -211,7 +223,7 @@ export class HeartbeatSender {
       info,
       sameServer,
       sentAt,
-      announced: heartbeat.longest,
+      announced: idleness.mayLock && !heartbeat.idle ? heartbeat.longest : 0,
       changed,
       keysDeleted,
     };

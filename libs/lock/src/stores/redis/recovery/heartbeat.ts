@@ -25,12 +25,14 @@ export interface Epoch extends ServerIdentity {
   overlapUntil: number;
   /** Grows whenever the roster changes. */
   version: number;
+  /** When a member was last pruned, in this epoch or an earlier one. Unlike one that left, it may come back. */
+  droppedAt: number;
 }
 
 /** The longest lease of each instance, by its id. */
 export type Members = Record<string, number>;
 
-/** Published when an instance has joined, lengthened its lease or left. */
+/** Published when an instance has joined, lengthened its lease, begun or ceased to be idle, or left. */
 export interface Announcement {
   instance: string;
   /** 0 says that the instance has left. */
@@ -46,7 +48,9 @@ export interface Announcement {
 export interface Memory {
   /** Left out if the record already has the same members from another instance. */
   members?: Members;
-  /** A digest of `members`. */
+  /** Those of them that cannot be holding a lock. */
+  idleMembers?: string[];
+  /** A digest of `members` and `idleMembers`. */
   recalled?: string;
   /**
    * Whether `members` may lack an instance that joined just before the loss.
@@ -55,6 +59,7 @@ export interface Memory {
    * - `'unsure'`: yes, since the connection died in silence at some unknown time.
    */
   coverage: 'complete' | 'recent' | 'unsure';
+  droppedAt: number;
 }
 
 export interface Heartbeat extends Partial<Memory>, Partial<ServerIdentity> {
@@ -64,6 +69,9 @@ export interface Heartbeat extends Partial<Memory>, Partial<ServerIdentity> {
   /** The sender's longest lease, and the longest that it knows of in the whole fleet. */
   longest: number;
   fleetLongest: number;
+  /** The sender has never asked for a lock, or is waiting to take its first. See `Idleness`. */
+  idle: boolean;
+  waking: boolean;
   /** Where changes to the roster are announced, and where changes to the lease record are. */
   channel: string;
   leaseChannel: string;
@@ -103,6 +111,9 @@ export interface HeartbeatReply {
   publishRefused: boolean;
   /** Given if the roster has changed. */
   members?: Members;
+  idleMembers: string[];
+  /** For a sender that is waking: the version of the roster that all who matter have read. */
+  readByAll?: number;
   /** It is the sender's turn to scan, from this cursor. */
   scanFrom?: string;
 }
@@ -121,18 +132,18 @@ export async function sendHeartbeat(
   return Array.isArray(reply) ? decodeReply(fieldsOf(reply)) : undefined;
 }
 
-function encodeHeartbeat({ members = {}, ...rest }: Partial<Heartbeat>): Argument[] {
+function encodeHeartbeat({ members = {}, idleMembers = [], ...rest }: Partial<Heartbeat>): Argument[] {
   const given = Object.entries(rest).filter(([, value]) => value !== undefined && value !== false);
   const remembered = Object.entries(members).map(([id, longest]) => [`m:${id}`, longest]);
-  return [...given, ...remembered].flat().map(String);
+  return [...given, ...remembered, ...idleMembers.map((id) => [`i:${id}`, 1])].flat().map(String);
 }
 
 function decodeReply(fields: Record<string, string>): HeartbeatReply {
   const number = (name: string): number => Number(fields[name]);
   const flag = (name: string): boolean => fields[name] === '1';
-  const members = Object.keys(fields)
-    .filter((name) => name.startsWith('m:'))
-    .map((name) => [name.slice(2), number(name)] as const);
+  const idsAfter = (prefix: string): string[] =>
+    Object.keys(fields).flatMap((name) => (name.startsWith(prefix) ? name.slice(prefix.length) : []));
+  const members = idsAfter('m:').map((id) => [id, number(`m:${id}`)] as const);
   return {
     now: number('now'),
     epoch: {
@@ -145,6 +156,7 @@ function decodeReply(fields: Record<string, string>): HeartbeatReply {
       quiet: flag('quiet'),
       overlapUntil: number('overlapUntil'),
       version: number('version'),
+      droppedAt: number('droppedAt'),
     },
     quietUntil: number('quietUntil'),
     awaited: flag('awaited'),
@@ -152,6 +164,8 @@ function decodeReply(fields: Record<string, string>): HeartbeatReply {
     joined: flag('joined'),
     publishRefused: flag('publishRefused'),
     members: members.length > 0 ? Object.fromEntries(members) : undefined,
+    idleMembers: idsAfter('i:'),
+    readByAll: fields.readByAll ? number('readByAll') : undefined,
     scanFrom: fields.scanFrom,
   };
 }

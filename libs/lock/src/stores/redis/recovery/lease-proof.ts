@@ -1,5 +1,5 @@
 import { now, sleep } from '../../../core/clock.js';
-import { HEARTBEAT_WHILE_QUIET, NO_LEASE, OVERLAP, POLL } from '../../../core/time-limits.js';
+import { HEARTBEAT_WHILE_QUIET, OVERLAP, POLL } from '../../../core/time-limits.js';
 import type { Connection } from '../connection/connection.js';
 import type { Trust } from '../topology/trust.js';
 import type { ServerState } from './heartbeat-sender.js';
@@ -26,7 +26,7 @@ export class LeaseProof {
     if (joined && !changed) this.proven = this.announced = 0;
     const grown = announced > this.announced;
     this.announced = announced;
-    const needsNoProof = replicas === 0 || changed || announced === NO_LEASE;
+    const needsNoProof = replicas === 0 || changed;
     this.set(needsNoProof ? announced : Math.min(this.proven, announced));
     return grown && !needsNoProof ? this.prove(announced, replicas) : undefined;
   }

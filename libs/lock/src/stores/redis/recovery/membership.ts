@@ -1,8 +1,8 @@
-import { now, orAfter, Sleeper } from '../../../core/clock.js';
-import { channels } from '../../../core/events.js';
+import { now, orAfter } from '../../../core/clock.js';
 import {
   HEARTBEAT_EVERY,
   HEARTBEAT_WHILE_QUIET,
+  RETRY_SOON,
   SECOND_CONNECTION_AFTER,
 } from '../../../core/time-limits.js';
 import type { Context } from '../batching/operation.js';
@@ -10,6 +10,7 @@ import { LeftoverScan } from '../cleanup/leftover-scan.js';
 import { Connection, type Endpoint } from '../connection/connection.js';
 import { judgeEviction } from '../connection/eviction.js';
 import { partOfCluster, probe, readInfo, sampleKeys } from '../connection/probe.js';
+import { Pulse } from '../connection/pulse.js';
 import { Subscriber } from '../connection/subscriber.js';
 import type { Records } from '../names.js';
 import type { Script } from '../scripts/script.js';
@@ -41,16 +42,23 @@ export class Membership {
   readonly clock = new ServerClock();
   /** The channel on which this server wakes this instance's waiters. */
   readonly channel: string;
-  private current: RecoverySnapshot;
-  private readonly subscriber: Subscriber | undefined;
+  /** An observer has none. */
+  readonly subscriber: Subscriber | undefined;
+  private current: RecoverySnapshot = {
+    known: false,
+    eviction: { expires: false },
+    provenLease: 0,
+    restoreUntil: 0,
+  };
   private readonly sender: HeartbeatSender;
   private readonly proof: LeaseProof;
   private readonly restorer: Restorer;
   private readonly scan: LeftoverScan;
-  private readonly pause = new Sleeper();
+  private readonly pulse = new Pulse(
+    () => this.step(),
+    () => this.interval(),
+  );
   private recognizer: Recognizer | undefined;
-  private underWay: Promise<unknown> = Promise.resolve();
-  private beatAgain = false;
   private mustBegin = false;
   /** Counts calls of `doubt`, so that a heartbeat which was sent before one of them does not settle it. */
   private doubts = 0;
@@ -58,7 +66,6 @@ export class Membership {
   private openSince = Infinity;
   /** Data was lost, and the quiet period that followed has not ended yet. */
   private recovering = false;
-  private closed = false;
 
   constructor(
     private readonly context: Context,
@@ -68,17 +75,8 @@ export class Membership {
     private readonly events: MembershipEvents,
   ) {
     const { names, instance, settings } = context;
-    const observes = settings.role === 'observer';
     const rosterChannel = names.channel(`roster:${endpoint.db ?? 0}`);
     this.channel = names.channel(`${instance.id}.${placement.shard}`);
-    this.current = {
-      known: false,
-      eviction: { expires: false },
-      provenLease: 0,
-      restoreUntil: 0,
-      subscription: observes ? 'up' : 'pending',
-      publishRefused: false,
-    };
     const connection = (this.connection = new Connection(endpoint, {
       up: () => this.doubt(),
       down: (silently) => {
@@ -86,17 +84,15 @@ export class Membership {
         this.doubt();
       },
     }));
-    this.sender = new HeartbeatSender(context, connection, placement, rosterChannel, (time) =>
-      this.heardAllSince(time),
-    );
+    if (settings.role !== 'observer') this.subscriber = this.subscribe(endpoint, rosterChannel);
+    this.sender = new HeartbeatSender(context, connection, placement, rosterChannel, this.subscriber);
     this.proof = new LeaseProof(connection, trust, (provenLease) => this.update({ provenLease }));
     this.restorer = new Restorer(context, () => {
       this.update({ restoreUntil: 0 });
       this.heartbeatNow();
     });
     this.scan = new LeftoverScan(context, connection);
-    if (!observes) this.subscriber = this.subscribe(endpoint, rosterChannel);
-    void this.keepBeating();
+    void this.pulse.run();
   }
 
   get snapshot(): RecoverySnapshot {
@@ -129,11 +125,6 @@ export class Membership {
     return this.recognizer?.namedScript(plain);
   }
 
-  /** Takes wake-ups that came with a reply. */
-  receive(news: string): void {
-    this.subscriber?.receive(news);
-  }
-
   /** The server may have changed, so no operation is sent until a heartbeat has checked its epoch. */
   doubt(lostScript?: Script): void {
     if (lostScript) this.recognizer?.scriptLost(lostScript);
@@ -159,13 +150,11 @@ export class Membership {
   }
 
   heartbeatNow(): void {
-    this.beatAgain = true;
-    this.pause.wake();
+    this.pulse.hurry();
   }
 
   async close(leave: boolean): Promise<void> {
-    this.closed = true;
-    this.pause.wake();
+    this.pulse.stop();
     this.proof.close();
     this.restorer.close();
     if (leave && !this.connection.problem())
@@ -182,14 +171,11 @@ export class Membership {
     const { context, placement } = this;
     const names = { own: this.channel, roster };
     return new Subscriber(context, endpoint, names, {
-      changed: (subscription) => {
-        this.update({ subscription });
-        // An announcement may have been missed before the subscription began.
-        if (subscription === 'up') this.heartbeatNow();
-      },
+      // An announcement may have been missed before the subscription began.
+      subscribed: () => this.heartbeatNow(),
       announced: (announcement) => {
-        placement.roster.hear(announcement);
-        if (announcement.began && announcement.instance !== context.instance.id) this.heartbeatNow();
+        const mustRead = placement.roster.hear(announcement) || announcement.began;
+        if (mustRead && announcement.instance !== context.instance.id) this.heartbeatNow();
       },
       believes: (after) => this.believesWakeUp(after),
     });
@@ -197,30 +183,24 @@ export class Membership {
 
   private async leave(): Promise<void> {
     // A heartbeat that is under way may put this instance on the roster, even for the first time.
-    await this.underWay;
+    await this.pulse.underWay;
     if (this.current.state) await this.sender.leave(this.current.state, this.scan.reached);
   }
 
-  private async keepBeating(): Promise<void> {
-    while (!this.closed) {
-      const { client } = this.connection;
-      const start = now();
-      this.beatAgain = false;
-      // A server that no witness has named may be a former primary, and its record is not to be believed.
-      if (client && this.trust.everGiven) {
-        this.underWay = this.checkServer().catch((error: Error) => {
-          if (client === this.connection.client) this.startOver(error);
-        });
-        await this.underWay;
-        void this.subscriber?.catchUp();
-      }
-      if (!this.closed && !this.beatAgain) await this.pause.until(start + this.interval());
-    }
+  private async step(): Promise<void> {
+    const { client } = this.connection;
+    // A server that no witness has named may be a former primary, and its record is not to be believed.
+    if (!client || !this.trust.everGiven) return;
+    await this.checkServer().catch((error: Error) => {
+      if (client === this.connection.client) this.startOver(error);
+    });
+    void this.subscriber?.catchUp();
   }
 
   private interval(): number {
     const quietFor = this.quietFor();
-    if (quietFor === 0 || !this.current.known) return HEARTBEAT_EVERY;
+    if (!this.current.known) return HEARTBEAT_EVERY;
+    if (quietFor === 0) return this.placement.idleness.waking ? RETRY_SOON : HEARTBEAT_EVERY;
     // A millisecond for each instance, so that a large fleet's heartbeats leave room for putting leases back.
     return Math.min(quietFor, Math.max(HEARTBEAT_WHILE_QUIET, this.placement.roster.size), HEARTBEAT_EVERY);
   }
@@ -246,7 +226,7 @@ export class Membership {
     const hadExpiries = this.current.eviction.expires;
     this.update({ known: doubts === this.doubts, eviction: judgeEviction(this.current.info, settings) });
     // Keys with an expiry can now be evicted. Writing a lease again takes its key's expiry off.
-    if (hadExpiries && !this.current.eviction.expires) void restoreLeases(context, () => !this.closed);
+    if (hadExpiries && !this.current.eviction.expires) void restoreLeases(context, () => !this.pulse.stopped);
     connection.proved();
     if (this.openSince === Infinity && this.current.known && this.quietFor() === 0) this.opened();
     this.events.ready();
@@ -273,13 +253,14 @@ export class Membership {
 
   private async beat(records: Records, recognizer: Recognizer): Promise<void> {
     const { placement, mustBegin } = this;
-    const { state: last, known, eviction } = this.current;
+    const { state: last, known, eviction, abilities } = this.current;
     const askedAt = now();
     const answer = this.sender.beat({
       ...records,
       ...this.scan.report(last !== undefined && !eviction.expires),
       slots: placement.cluster?.slots(),
       doubted: !known,
+      hidesShards: abilities?.hidesShards === true,
       recognizer,
       last,
       mustBegin,
@@ -296,31 +277,17 @@ export class Membership {
       this.recovering = true;
       this.openSince = Infinity;
     }
-    this.restorer.update(state);
+    this.restorer.update(state, last);
     // A proxy may have left the subscription on the former server.
     if (last && !state.sameServer) this.subscriber?.reconnect();
-    if (last?.epoch.quiet && (!state.epoch.quiet || state.changed)) reportQuietPeriod(last, state.now);
     const proving = this.proof.update(state, placement.witnesses?.replicas());
     // A proof usually takes a moment, and holding every claim for that moment keeps them in their order.
     if (proving) this.events.hold(orAfter(proving, HEARTBEAT_WHILE_QUIET, undefined));
+    // Another instance's first lock may be waiting until this one says that it has read the roster.
+    if (state.members && !state.epoch.quiet) this.heartbeatNow();
     if (state.scanFrom) void this.scan.takeTurn(state.scanFrom);
-    if (state.publishRefused && !this.current.publishRefused) this.warnOfRefusedPublish();
-    if (!this.closed) this.events.answered(state, askedAt);
-  }
-
-  private warnOfRefusedPublish(): void {
-    this.update({ publishRefused: true });
-    const slower =
-      'Redis refuses PUBLISH from a script. Locks work, but waiters poll, so hand-overs are slower';
-    if (this.current.subscription === 'up') this.context.instance.log.write('warn', 'channels', slower);
-  }
-
-  private async heardAllSince(time: number): Promise<boolean> {
-    const { subscriber } = this;
-    const { publishRefused, abilities } = this.current;
-    // Behind one address, shards neither flush at one moment nor keep messages in order.
-    if (!subscriber || publishRefused || abilities?.hidesShards) return false;
-    return (await subscriber.catchUp()) && subscriber.since <= time;
+    if (state.publishRefused) this.subscriber?.refusedPublish();
+    if (!this.pulse.stopped) this.events.answered(state, askedAt);
   }
 
   /**
@@ -332,9 +299,4 @@ export class Membership {
     const checkedFirst = sign === 'info-in-script' || sign === 'script-cache';
     return checkedFirst && after >= this.openSince && this.trust.covers(after);
   }
-}
-
-function reportQuietPeriod({ epoch, quietUntil }: ServerState, endedBy: number): void {
-  if (!channels.quiet.hasSubscribers) return;
-  channels.quiet.publish({ lasted: Math.max(Math.min(endedBy, quietUntil) - epoch.since, 0) });
 }

@@ -1,4 +1,5 @@
 import { orAfter, sleep } from '../../../core/clock.js';
+import { channels } from '../../../core/events.js';
 import type { Grant } from '../../../core/store.js';
 import { QUIET_MIN, RETRY_SOON } from '../../../core/time-limits.js';
 import { restore } from '../features/lock-operations.js';
@@ -24,9 +25,10 @@ export class Restorer {
     return this.finished;
   }
 
-  /** Takes what a heartbeat found. */
-  update(state: ServerState): void {
+  /** Takes what a heartbeat found, and what the one before it found. */
+  update(state: ServerState, last: ServerState | undefined): void {
     const { context } = this;
+    if (last?.epoch.quiet && (!state.epoch.quiet || state.changed)) reportQuietPeriod(last, state.now);
     if (state.changed) {
       this.started = '';
       context.instance.dataLost(state.epoch.quiet && !state.keysDeleted);
@@ -53,6 +55,11 @@ export class Restorer {
     this.finished = epoch.id;
     this.done();
   }
+}
+
+function reportQuietPeriod({ epoch, quietUntil }: ServerState, endedBy: number): void {
+  if (!channels.quiet.hasSubscribers) return;
+  channels.quiet.publish({ lasted: Math.max(Math.min(endedBy, quietUntil) - epoch.since, 0) });
 }
 
 /**

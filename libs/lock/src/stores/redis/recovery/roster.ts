@@ -12,7 +12,11 @@ export class Roster {
   /** A connection died in silence, so other instances may have joined unheard. */
   private unsure = false;
   private members: Members = {};
-  /** The epoch and the version of which `members` is a copy. */
+  private idle = new Set<string>();
+  /** The local time at which the last heartbeat that was answered was sent. */
+  private confirmedAt = -Infinity;
+  private droppedAt = 0;
+  /** The epoch and the version of which `members` and `idle` are a copy. */
   private copied = { epoch: '', version: 0 };
   private fleetLongest = 0;
   private wholeAt: number | undefined;
@@ -73,9 +77,17 @@ export class Roster {
     this.unsure = true;
   }
 
-  hear({ instance, longest, epoch, version }: Announcement): void {
+  /** The members that were idle at that local time or later. */
+  idleSince(time: number): ReadonlySet<string> {
+    return this.confirmedAt >= time ? this.idle : new Set();
+  }
+
+  /** Gives whether a member has changed in a way that only reading the roster shows. */
+  hear({ instance, longest, epoch, version }: Announcement): boolean {
+    // An announcement does not say whether its sender is idle, since release 0.2.0 would not understand it.
+    const mustRead = longest > 0 && instance in this.members;
     // If no change was missed, the copy stays exact, and the next heartbeat need not read the whole roster.
-    if (epoch === this.copied.epoch && version === this.copied.version + 1) {
+    if (!mustRead && epoch === this.copied.epoch && version === this.copied.version + 1) {
       this.copied = { epoch, version };
       if (longest > 0) this.members[instance] = longest;
       else delete this.members[instance];
@@ -83,14 +95,20 @@ export class Roster {
     // A shard that has no record gets no heartbeats, so `update` would never clear its old announcements.
     for (const [id, { at }] of this.announced) if (at < now() - 2 * OUT_OF_TOUCH) this.announced.delete(id);
     this.announced.set(instance, { longest, at: now() });
+    return mustRead;
   }
 
   /** Takes the reply to a heartbeat that was sent at the local time `sentAt`. */
-  update({ members, longest, epoch, now: serverTime }: HeartbeatReply, sentAt: number): void {
+  update({ members, idleMembers, longest, epoch, now: serverTime }: HeartbeatReply, sentAt: number): void {
     if (epoch.id !== this.copied.epoch) this.leaveEpoch();
     if (!epoch.quiet) this.wholeAt = serverTime;
-    this.members = members ?? this.members;
-    if (members) this.copied = { epoch: epoch.id, version: epoch.version };
+    if (members) {
+      this.members = members;
+      this.idle = new Set(idleMembers);
+      this.copied = { epoch: epoch.id, version: epoch.version };
+    }
+    this.confirmedAt = sentAt;
+    this.droppedAt = Math.max(this.droppedAt, epoch.droppedAt);
     this.fleetLongest = longest;
     this.everRead = true;
     this.unsure &&= epoch.quiet;
@@ -99,14 +117,14 @@ export class Roster {
   }
 
   /** Most instances remember the same members, so these are left out if `stored` is their digest already. */
-  recall(heardAll: boolean, stored: string | undefined): Memory {
+  recall(heardAll: boolean, idleMembers: string[], stored: string | undefined): Memory {
     const members = this.everyone();
     const recalled = createHash('sha256')
-      .update(Object.entries(members).map(String).sort().join())
+      .update([...Object.entries(members), ...idleMembers].map(String).sort().join())
       .digest('base64url');
     const otherwise = this.unsure ? 'unsure' : 'recent';
-    const coverage = heardAll ? 'complete' : otherwise;
-    return recalled === stored ? { coverage } : { coverage, members, recalled };
+    const memory: Memory = { coverage: heardAll ? 'complete' : otherwise, droppedAt: this.droppedAt };
+    return recalled === stored ? memory : { ...memory, members, idleMembers, recalled };
   }
 
   private everyone(): Members {

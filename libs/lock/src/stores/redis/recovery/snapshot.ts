@@ -15,8 +15,4 @@ export interface RecoverySnapshot {
   readonly provenLease: number;
   /** The server's time until which this instance's renewals put back leases that the server has lost, or 0. */
   readonly restoreUntil: number;
-  /** `'pending'` until the first SUBSCRIBE has been answered. */
-  readonly subscription: 'pending' | 'up' | 'down';
-  /** Redis refuses PUBLISH from a script, so no wake-up or announcement arrives. */
-  readonly publishRefused: boolean;
 }

@@ -1,16 +1,19 @@
-import { HEARTBEAT_GOOD_FOR, NO_LEASE, OUT_OF_TOUCH, QUIET_MIN } from '../../../core/time-limits.js';
+import { HEARTBEAT_GOOD_FOR, OUT_OF_TOUCH, QUIET_MIN } from '../../../core/time-limits.js';
 import { script } from './script.js';
 
-/** How often a member's entry is rewritten, and dead members are looked for. */
+/** How often dead members are looked for. Release 0.2.0 also rewrites its entry only this often. */
 const REFRESH = 5000;
+/** How long after a heartbeat its sender believes that a member is idle. See recovery/idleness.ts. */
+export const IDLE_GOOD_FOR = 4000;
 
 /** Keeps a server's record: its epoch, its roster, and when its quiet period may end. */
 export const HEARTBEAT = script(`
 -- KEYS   the server's record, and its lease record
--- ARGV   the names and values of a Heartbeat (see recovery/heartbeat.ts), with 'm:<id>' for each remembered member
+-- ARGV   the names and values of a Heartbeat (see recovery/heartbeat.ts), with 'm:<id>' for each remembered member,
+--        and 'i:<id>' for each of those that is idle
 -- Gives the names and values of a HeartbeatReply, or nothing if the record's epoch is not the expected one.
 -- docs/maintainers/data-in-redis.md explains each stored field.
-local QUIET_MIN, NO_LEASE, LEASE_MAX, REFRESH = ${QUIET_MIN}, ${NO_LEASE}, ${OUT_OF_TOUCH}, ${REFRESH}
+local QUIET_MIN, LEASE_MAX, REFRESH, IDLE_GOOD_FOR = ${QUIET_MIN}, ${OUT_OF_TOUCH}, ${REFRESH}, ${IDLE_GOOD_FOR}
 -- A member's last lease can begin this long after the time in its entry, so pruning waits for this and the lease.
 local PRUNE_MARGIN = REFRESH + ${HEARTBEAT_GOOD_FOR}
 local SCAN_TURN, SCAN_REST = 5000, 60000
@@ -19,7 +22,7 @@ local EPOCH = {
   id = 'text', since = 'number', inherited = 'flag',
   run = 'text', replid = 'text', canary = 'text', slots = 'text',
   quiet = 'flag', floorUntil = 'number', overlapUntil = 'number', awaited = 'text', unsure = 'flag', witnessed = 'flag',
-  version = 'number', prunedAt = 'number', recalled = 'text',
+  version = 'number', prunedAt = 'number', droppedAt = 'number', recalled = 'text',
   scanWanted = 'flag', scanAt = 'number', cursor = 'text',
 }
 
@@ -63,19 +66,19 @@ end
 -- The roster: a field for each instance
 --
 
--- A member that has never asked for a lock counts as having NO_LEASE. Its entry still has the lease that it would use,
--- as 'usual', since a snapshot may bring the entry back after its first lock. Release 0.2.0 reads only that lease.
+-- 'read' is the version of the roster that the member has. Release 0.2.0 reads and writes only the first three words.
 local function decodeMember(text)
   if not text then return nil end
-  local lease, seenAt, flag, owner, idle = string.match(text, '^(%d+) (%d+) (%d) ?(%S*) ?(%S*)')
-  local longest = idle == 'idle' and NO_LEASE or lease + 0
-  return { longest = longest, usual = lease + 0, seenAt = seenAt + 0, awaited = flag == '1', owner = owner }
+  local longest, seenAt, flag, owner, read, idle = string.match(text, '^(%d+) (%d+) (%d) ?(%S*) ?(%d*) ?(%S*)')
+  return {
+    longest = longest + 0, seenAt = seenAt + 0, awaited = flag == '1',
+    owner = owner, read = tonumber(read), idle = idle == 'idle',
+  }
 end
 
 local function encodeMember(entry)
-  local idle = entry.longest == NO_LEASE and entry.usual
-  local words = { idle and entry.usual or entry.longest, textOf(entry.seenAt), textOf(entry.awaited), entry.owner or '' }
-  return table.concat(words, ' ') .. (idle and ' idle' or '')
+  local words = { entry.longest, textOf(entry.seenAt), textOf(entry.awaited), entry.owner or '', entry.read or 0 }
+  return table.concat(words, ' ') .. (entry.idle and ' idle' or '')
 end
 
 local function member(id)
@@ -102,7 +105,8 @@ local function setMember(id, old, new)
   countAwaited(old, -1)
   countAwaited(new, 1)
   if new then call('HSET', record, 'm:' .. id, encodeMember(new)) else call('HDEL', record, 'm:' .. id) end
-  if (old and old.longest) ~= (new and new.longest) then epoch.version = epoch.version + 1 end
+  local same = old and new and old.longest == new.longest and old.idle == new.idle
+  if not same and (old or new) then epoch.version = epoch.version + 1 end
 end
 
 -- Tells the other instances of the sender's longest lease. 0 says that the sender has left.
@@ -114,8 +118,8 @@ end
 -- Begins a quiet epoch, which waits for every member of the roster that survived.
 local function begin()
   local inherited = epoch.id ~= ''
-  -- A snapshot may list instances that have left since. Where the sender read the roster later than an entry was
-  -- written, its memory stands in for that entry.
+  -- A snapshot may list instances that have left since, and which the sender therefore did not find on a later roster.
+  -- But if a member has been pruned since, it may have been this one, which may have come back and taken a lock.
   local rememberedAt = tonumber(heartbeat.rememberedAt) or 0
   local outdatedBefore = epoch.since <= rememberedAt and rememberedAt or 0
   awaited = {}
@@ -123,21 +127,17 @@ local function begin()
     id = heartbeat.begin, since = now, inherited = inherited,
     run = heartbeat.run, replid = heartbeat.replid, canary = heartbeat.canary,
     quiet = true, floorUntil = now + QUIET_MIN, overlapUntil = now, unsure = false, witnessed = false,
-    version = 1, prunedAt = 0, recalled = '',
+    version = 1, prunedAt = 0, droppedAt = epoch.droppedAt, recalled = '',
     scanWanted = inherited, scanAt = 0, cursor = '',
   }
   -- Release 0.2.0 reads these two fields, and must not take an earlier epoch's values for this one's.
   call('HDEL', record, 'overtaken', 'legacyUntil')
   for id, entry in pairs(allMembers()) do
     epoch.witnessed = epoch.witnessed or now - entry.seenAt < LEASE_MAX
-    if entry.seenAt < outdatedBefore and not heartbeat['m:' .. id] then call('HDEL', record, 'm:' .. id)
-    else
-      -- With a seenAt of 0, a member that does not come back is pruned as soon as the quiet period ends.
-      entry.seenAt, entry.awaited = 0, true
-      -- An idle member may have taken a lock since this entry was saved, unless the sender remembers otherwise.
-      if not heartbeat['m:' .. id] then entry.longest = entry.usual end
-      setMember(id, nil, entry)
-    end
+    local left = epoch.droppedAt <= entry.seenAt and entry.seenAt < outdatedBefore and not heartbeat['m:' .. id]
+    -- With a seenAt of 0, a member that does not come back is pruned as soon as the quiet period ends.
+    local unseen = { longest = entry.longest, seenAt = 0, awaited = true, owner = entry.owner, idle = false }
+    if left then call('HDEL', record, 'm:' .. id) else setMember(id, nil, unseen) end
   end
 end
 
@@ -147,9 +147,11 @@ local function recall()
   for name, longest in pairs(heartbeat) do
     local id = string.match(name, '^m:(.*)')
     local old = id and member(id)
-    if id and (not old or (old.awaited and old.longest < longest + 0)) then
-      local known = old or { seenAt = 0 }
-      setMember(id, old, { longest = longest + 0, seenAt = known.seenAt, awaited = true, owner = known.owner })
+    if id and (not old or old.awaited) then
+      local entry = member(id) or { longest = 0, seenAt = 0, idle = false }
+      entry.longest = math.max(entry.longest, longest)
+      entry.awaited = entry.seenAt > 0 or not heartbeat['i:' .. id]
+      setMember(id, old, entry)
     end
   end
   if heartbeat.coverage == 'unsure' then epoch.unsure = true else epoch.witnessed = true end
@@ -163,12 +165,26 @@ local function join()
   reply.awaited = epoch.quiet and heartbeat.restored ~= epoch.id
   -- Until the sender has put its leases back, a longer lease that it announced earlier may still be running.
   local longest = math.max(heartbeat.longest + 0, reply.awaited and old and old.longest or 0)
-  if not old or old.longest ~= longest or old.awaited ~= reply.awaited or math.abs(now - old.seenAt) > REFRESH then
-    setMember(heartbeat.instance, old, {
-      longest = longest, usual = heartbeat.fleetLongest, seenAt = now, awaited = reply.awaited, owner = heartbeat.owner,
-    })
+  local idle = heartbeat.idle ~= nil
+  setMember(heartbeat.instance, old, {
+    longest = longest, seenAt = now, awaited = reply.awaited,
+    owner = heartbeat.owner, read = heartbeat.version, idle = idle,
+  })
+  if not old or old.longest < longest or old.idle ~= idle or heartbeat.begin then announce(longest) end
+end
+
+-- The oldest version of the roster from which another member may still believe that the sender is idle.
+local function readByAll()
+  -- Members that have not been seen in this epoch, and may have been pruned since, read their rosters before it.
+  local unseenMayBelieve = now < epoch.overlapUntil + IDLE_GOOD_FOR
+  if unseenMayBelieve and epoch.droppedAt >= epoch.since then return 0 end
+  local oldest = epoch.version
+  for id, entry in pairs(allMembers()) do
+    if entry.seenAt == 0 and unseenMayBelieve then return 0 end
+    local believes = id ~= heartbeat.instance and entry.read and now < entry.seenAt + IDLE_GOOD_FOR
+    if believes then oldest = math.min(oldest, entry.read) end
   end
-  if not old or old.longest < longest or heartbeat.begin then announce(longest) end
+  return oldest
 end
 
 -- Removes dead members. The keys that they held may have no expiry, so a scan for those follows.
@@ -178,7 +194,7 @@ local function prune()
   for id, entry in pairs(allMembers()) do
     if now - entry.seenAt > entry.longest + PRUNE_MARGIN then
       setMember(id, entry, nil)
-      epoch.scanWanted = true
+      epoch.scanWanted, epoch.droppedAt = true, now
     end
   end
 end
@@ -230,9 +246,7 @@ end
 local function quietUntil()
   -- If every source of the roster may have missed a joiner, wait as if that joiner held the longest lease in use.
   local last = epoch.unsure and not epoch.witnessed and epoch.overlapUntil + reply.longest or 0
-  for lease in pairs(awaited) do
-    if lease > NO_LEASE then last = math.max(last, epoch.overlapUntil + lease) end
-  end
+  for lease in pairs(awaited) do last = math.max(last, epoch.overlapUntil + lease) end
   return math.max(last, epoch.floorUntil)
 end
 
@@ -243,6 +257,7 @@ if heartbeat.leaving then
   return saveEpoch()
 end
 
+epoch.droppedAt = math.max(epoch.droppedAt, heartbeat.droppedAt or 0)
 if heartbeat.begin then begin() end
 if epoch.quiet then
   if heartbeat.coverage then recall() end
@@ -262,11 +277,16 @@ if not epoch.quiet then
   prune()
   shareScan()
 end
+if heartbeat.waking then reply.readByAll = readByAll() end
+if heartbeat.version + 0 ~= epoch.version then
+  for id, entry in pairs(allMembers()) do
+    reply['m:' .. id], reply['i:' .. id] = entry.longest, entry.idle or nil
+    -- Release 0.2.0 prunes without saying so, so any change to a roster that it shares may have been that.
+    if entry.seenAt > 0 and not entry.read then epoch.droppedAt = now end
+  end
+end
 saveEpoch()
 
-if heartbeat.version + 0 ~= epoch.version then
-  for id, entry in pairs(allMembers()) do reply['m:' .. id] = entry.longest end
-end
 -- Both tables have 'awaited'. The reply's flag comes later in the list, and is the one that the sender reads.
 local flat = {}
 for _, fields in ipairs({ epoch, reply }) do

@@ -5,6 +5,7 @@ import { OVERLAP, WITNESS_EVERY } from '../../../core/time-limits.js';
 import type { Connection, Endpoint } from '../connection/connection.js';
 import { type Context, type Pending, REFUSALS_MAX } from '../batching/operation.js';
 import type { Placement } from './placement.js';
+import { Idleness } from '../recovery/idleness.js';
 import { Roster } from '../recovery/roster.js';
 import { Server } from '../server.js';
 import { SetupError, setupError } from '../setup-error.js';
@@ -43,6 +44,7 @@ export class ClusterTopology implements Topology {
   /** Former primaries, and when they were given up. Views that still list one are ignored as out of date. */
   private readonly deposed = new Map<string, number>();
   private readonly slots = new SlotMap();
+  private readonly idleness = new Idleness(() => this.rosters());
   private readonly alarm = new Alarm(() => this.weigh());
   private view: View | undefined;
   private mapped = '';
@@ -72,6 +74,10 @@ export class ClusterTopology implements Topology {
     this.alarm.clear();
     for (const witness of this.witnesses.values()) witness.close();
     await Promise.all(this.servers().map((server) => server.close(leave)));
+  }
+
+  private rosters(): Roster[] {
+    return this.servers().map(({ placement }) => placement.roster);
   }
 
   private weigh(): void {
@@ -177,7 +183,8 @@ export class ClusterTopology implements Topology {
     if (known) return known;
     const placement: Placement = {
       // A primary that appears later may stand in for one that had our locks.
-      roster: Roster.union(this.servers().map(({ placement }) => placement.roster)),
+      roster: Roster.union(this.rosters()),
+      idleness: this.idleness,
       shard: slot,
       localName: (series) => this.slots.localName(server, series),
       witnesses: { ask: () => this.askWitnesses(), replicas: () => this.view!.primaries.get(name) ?? 0 },

@@ -1,9 +1,12 @@
 import type { Pending } from '../batching/operation.js';
+import { Idleness } from '../recovery/idleness.js';
 import { Roster } from '../recovery/roster.js';
 
 /** A server's place in its topology. */
 export interface Placement {
   readonly roster: Roster;
+  /** Shared by all shards. */
+  readonly idleness: Idleness;
   /** Tells its wake-ups from those of other shards, since a Cluster sends every message to all of them. */
   readonly shard: number;
   /** The first of a series of names that falls on this server. A Cluster node with no slot yet has none. */
@@ -35,5 +38,6 @@ export function slotIsLeaving({ cluster }: Placement, name: string | undefined, 
 
 /** The place of a server that has every key. */
 export function wholeKeyspace(): Placement {
-  return { roster: new Roster(), shard: 1, localName: (series) => series(0) };
+  const roster = new Roster();
+  return { roster, idleness: new Idleness(() => [roster]), shard: 1, localName: (series) => series(0) };
 }
