@@ -74,11 +74,13 @@ scenario(
       const acquire = results.context.acquire.bind(results.context);
       results.context.acquire = (...args) =>
         acquire(...args).then((grant) => new Promise((go) => setImmediate(go, grant)));
-      return locks.idempotent(key, () => 'second', { ttl: 1000, wait: 30_000 });
+      let runs = 0;
+      const value = await locks.idempotent(key, () => ++runs, { ttl: 1000, wait: 30_000 });
+      return { value, runs };
     }, world.key);
     await until(() => isHeld(other, namesOf(world).lock), 'the grant');
     expect(await other.idempotent(world.key, () => 'first', { wait: PATIENT })).toBe('first');
-    expect(await ending).toBe('first');
+    expect(await ending).toEqual({ value: 'first', runs: 0 });
   },
 );
 
