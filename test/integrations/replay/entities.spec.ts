@@ -99,24 +99,10 @@ describe('a TypeORM entity', () => {
     expect(await storedResults(redis.server)).toEqual([expect.not.stringContaining('secret')]);
   });
 
-  it.each([
-    ['410', [], 410],
-    ['the same answer if it is in `types`', [Profile], '{"id":7}'],
-  ])('on a route that shows only exposed fields gives a retry %s', async (_, types, retry) => {
-    const answers = await answersFor(() => new Profile(), { excludeExtraneousValues: true }, types);
-    expect(answers).toEqual(['{"id":7}', retry]);
-  });
-
-  it('with a field for one group of users never shows that field to a retry, nor hides it', async () => {
-    class Account {
-      id = 7;
-      @Expose({ groups: ['admin'] }) notes = 'late payer';
-    }
-    for (const groups of [[], ['admin']]) {
-      await redis.server.client.del('test:~locked:result:key');
-      const [first, retry] = await answersFor(() => new Account(), { groups });
-      expect([first, 410]).toContain(retry);
-    }
+  it('on a route that shows only exposed fields shows a retry no others, even if it exposes none', async () => {
+    const make = () => [new Profile(), new Customer()];
+    const text = '[{"id":7},{}]';
+    expect(await answersFor(make, { excludeExtraneousValues: true })).toEqual([text, text]);
   });
 
   it('whose @Type() hides a field of a plain object never shows that field to a retry', async () => {
@@ -125,7 +111,7 @@ describe('a TypeORM entity', () => {
     }
     const [first, retry] = await answersFor(() => new Order());
     expect(first).not.toContain('secret');
-    expect([first, 410]).toContain(retry);
+    expect(retry).toBe(first);
     expect(String(await storedResults(redis.server))).not.toContain('secret');
   });
 });

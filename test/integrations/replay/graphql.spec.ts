@@ -15,8 +15,8 @@ import {
 } from '@nestjs/graphql';
 import { model, Schema } from 'mongoose';
 import { Idempotent } from 'nestjs-locked';
-import { complaints, startApp, useRedis } from '../../nest/harness';
-import { signIn } from '../../nest/replay/helpers';
+import { complaints, startApp, startContext, useRedis } from '../../nest/harness';
+import { signIn, valueOrStatus } from '../../nest/replay/helpers';
 
 const redis = useRedis();
 const KEY = 'pay:{user.id}:{header.idempotency-key}';
@@ -57,6 +57,13 @@ class Order {
   @Field() at: Date;
 }
 
+class Entity {
+  run = ++runs;
+  get label() {
+    return `Order ${this.run}`;
+  }
+}
+
 const Outcome = createUnionType({ name: 'Outcome', types: () => [Paid, Declined] as const });
 
 const schema = new Schema({ run: Number, at: Date });
@@ -90,12 +97,7 @@ class Payments {
   @Mutation(() => Order)
   @Idempotent(KEY)
   async entity() {
-    return new (class Entity {
-      run = ++runs;
-      get label() {
-        return `Order ${this.run}`;
-      }
-    })();
+    return new Entity();
   }
   @Mutation(() => Basket)
   @Idempotent(KEY)
@@ -163,6 +165,13 @@ it('an entity whose getter is a field of the schema gives a duplicate 410, and n
   const mutate = await start();
   expect(await mutate('entity { label }')).toEqual({ entity: { label: 'Order 1' } });
   expect(await mutate('entity { label }')).toEqual(['entity RESULT_NOT_KEPT']);
+});
+
+it('so does such an entity from a service, which cannot know that a resolver calls it', async () => {
+  await start();
+  const { locks } = await startContext();
+  const call = () => valueOrStatus(locks.idempotent('key', () => new Entity()));
+  expect([(await call()).label, await call()]).toEqual(['Order 1', 410]);
 });
 
 it('@Idempotent on a resolver class, where it would cover nothing, is refused', () => {

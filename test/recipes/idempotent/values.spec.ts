@@ -21,6 +21,10 @@ class Euros extends Plain {
 class Renaming extends Plain {
   @Expose({ name: 'amount' }) cents = 1999;
 }
+class Showing extends Plain {
+  @Expose() declare part: unknown;
+  riskScore = 93;
+}
 class Rounding extends Plain {
   cents = 1999;
   toJSON() {
@@ -36,7 +40,7 @@ class Private {
     return this.#part;
   }
 }
-const CLASSES = [Plain, Hiding, Euros, Renaming, Rounding, Private];
+const CLASSES = [Plain, Hiding, Euros, Renaming, Showing, Rounding, Private];
 
 /** Values of JavaScript's own types, among the given wrappers. */
 function valuesWith(...wrappers: ((part: unknown) => unknown)[]) {
@@ -118,8 +122,10 @@ describe('for any value', () => {
     const property = fc.asyncProperty(wrapped, async (value) => {
       const outcome = await replayOf(locks, value).catch((error) => error);
       if (outcome instanceof ResultNotKeptError) return;
-      const shown = (each: unknown) => JSON.stringify(instanceToPlain(each));
-      expect(shown(outcome)).toBe(shown(value));
+      for (const options of [{}, { excludeExtraneousValues: true }, { strategy: 'excludeAll' as const }]) {
+        const shown = (each: unknown) => JSON.stringify(instanceToPlain(each, options));
+        expect(shown(outcome)).toBe(shown(value));
+      }
       expect(JSON.stringify(outcome)).toBe(JSON.stringify(value).replaceAll(',"secret":"secret"', ''));
     });
     await fc.assert(property, runs(300));
@@ -162,20 +168,12 @@ describe('a value that a copy would change is not kept, and the first call logs 
       return this.#cents;
     }
   }
-  class Computed {
-    cents = 1999;
-    @Expose()
-    get euros() {
-      return this.cents / 100;
-    }
-  }
 
   it.each([
     ['Private', () => new Private(1999)],
     ['Sealed', () => ({ deep: [new Sealed()] })],
     ['Rounding', () => new Rounding(1)],
     ['Renaming', () => new Renaming(undefined)],
-    ['Computed', () => new Computed()],
     ['Response', () => new Response('paid')],
     ['Headers', () => new Headers({ a: 'b' })],
     ['URLSearchParams', () => new URLSearchParams('a=b')],

@@ -7,7 +7,6 @@ import { DUPLICATE_WAIT, type IdempotentOptions, resolveTerms } from '../../reci
 import { defaultWait } from '../jobs/listeners.js';
 import type { KeySource } from '../keys/key-template.js';
 import { handlesMessages, isEventStream, requestMethod, transportOf } from '../nest-metadata.js';
-import { isGraphqlField } from '../replay/built-in-classes.js';
 import { idempotencyKey } from '../replay/idempotency-key.js';
 import { valueOf } from '../replay/replayed-value.js';
 import { watchForm } from '../replay/request-content.js';
@@ -74,9 +73,7 @@ function remembering(
       'nestjs-locked: @Idempotent cannot replay an @Sse route. Put it on the method that does the work',
     );
   const optional = flag('optional', givenOptional ?? false);
-  const given = resolveTerms(manager, options, method.label, defaultWait(method, DUPLICATE_WAIT));
-  const isResolver = transportOf(method.handler) === 'graphql';
-  const terms = isResolver ? { ...given, format: { ...given.format, isRead: isGraphqlField } } : given;
+  const terms = resolveTerms(manager, options, method.label, defaultWait(method, DUPLICATE_WAIT));
   const key = idempotencyKey(source, method, terms.shared);
   const fingerprintOf = fingerprinter(method, options.fingerprint, key.fromClient);
   const wholeRequest = key.fromClient && options.fingerprint == null;

@@ -15,14 +15,12 @@ function graphqlTypeNamed(name: string): Class | undefined {
   return graphqlTypes().find(({ target }) => target.name === name)?.target;
 }
 
-export function isGraphqlField(name: string): boolean {
-  return graphqlTypes().some(({ properties }) => properties?.some((field) => field.name === name));
-}
-
 export const BUILT_INS: BuiltIns = {
   has(type) {
     if (typeof type !== 'function') return false;
     return (isGraphqlType(type) ? graphqlTypeNamed(type.name) : errorNamed(type.name)) === type;
   },
   named: (name) => errorNamed(name) ?? graphqlTypeNamed(name),
+  graphqlFields: () =>
+    new Set(graphqlTypes().flatMap(({ properties = [] }) => properties.map(({ name }) => name))),
 };

@@ -18,14 +18,14 @@ export interface TypeEntry {
 export interface BuiltIns {
   has(type: Class): boolean;
   named(name: string): Class | undefined;
+  /** The names of the fields of all GraphQL types. */
+  graphqlFields(): ReadonlySet<string>;
 }
 
 /** A stored instance names its class. */
 export interface Classes {
   readonly listed: ReadonlyMap<string, TypeEntry>;
   readonly builtIns: BuiltIns;
-  /** Set on a resolver: whether GraphQL may read a member of this name. */
-  readonly isRead?: (name: string) => boolean;
 }
 
 export function withTypes<T extends Classes>(base: T, types: unknown): T {

@@ -1,21 +1,24 @@
 // Makes a result's instances again, from a copy (see copy.ts) that has just been read and belongs to nobody else.
 import { types } from 'node:util';
+import { standInPrototype } from './class-transformer.cjs';
 import type { Classes, TypeEntry } from './classes.js';
-import type { Copy, Making } from './copy.js';
+import type { Copy } from './copy.js';
+import type { Making } from './remaking.js';
 import { isAtom, isObject, setField, Uncopyable } from './shapes.js';
 
-export function restore({ value, instances = [], virtuals = [] }: Copy, classes: Classes): unknown {
+export function restore({ value, instances = [], flattened = [] }: Copy, classes: Classes): unknown {
   const makings = new Map(instances.map(([standIn, name, making]) => [standIn, { name, making }]));
   const done = new Map<object, unknown>();
 
   function revive(part: unknown): unknown {
-    // Under Jest, V8 gives a date of another realm, which GraphQL and class-transformer do not take for one.
+    // Under Jest, V8 gives dates and plain objects of another realm, which GraphQL and class-transformer take for instances.
     if (types.isDate(part)) return new Date(part.getTime());
     if (!isObject(part) || isAtom(part)) return part;
     if (types.isMap(part)) return new Map([...part].map(([name, each]) => [revive(name), revive(each)]));
     if (types.isSet(part)) return new Set([...part].map(revive));
     if (done.has(part)) return done.get(part);
     done.set(part, part);
+    if (!Array.isArray(part)) Object.setPrototypeOf(part, Object.prototype);
     for (const [name, each] of Object.entries(part)) setField(part, name, revive(each));
     const instance = makings.get(part);
     if (instance) done.set(part, make(entryNamed(instance.name, classes), instance.making, part));
@@ -23,8 +26,10 @@ export function restore({ value, instances = [], virtuals = [] }: Copy, classes:
   }
 
   const restored = revive(value);
-  for (const [standIn, fields] of virtuals)
-    for (const [name, each] of Object.entries(fields)) setField(standIn, name, revive(each), false);
+  for (const [standIn, exposure, getters] of flattened) {
+    Object.setPrototypeOf(standIn, standInPrototype(exposure));
+    for (const [name, each] of Object.entries(getters)) setField(standIn, name, revive(each), false);
+  }
   return restored;
 }
 

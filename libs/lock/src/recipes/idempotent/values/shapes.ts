@@ -72,3 +72,10 @@ export function hasPrivateFields(type: unknown): boolean {
 export function setField(target: object, name: string, value: unknown, enumerable = true): void {
   Object.defineProperty(target, name, { value, enumerable, writable: true, configurable: true });
 }
+
+export function gettersOf(instance: object): string[] {
+  if (!isInstance(instance)) return [];
+  const prototype = Object.getPrototypeOf(instance) as object;
+  const members = Object.entries(Object.getOwnPropertyDescriptors(prototype));
+  return [...members.filter(([, { get }]) => get).map(([name]) => name), ...gettersOf(prototype)];
+}

@@ -11,81 +11,93 @@ export interface Field {
   readonly type?: unknown;
 }
 
-function needsType(instance: object, why: string): Uncopyable {
+export function needsType(instance: object, why: string): Uncopyable {
   return new Uncopyable(
     `${classNameOf(instance)} ${why}. Add the class to \`types\`, or return a plain object`,
   );
 }
 
 /** Gives the instance's fields, or what its `toJSON` gives where that is no record. */
-export function shownForm(instance: object, type: unknown): Field[] | { json: unknown } {
+export function shownForm(instance: object): { fields: object } | { json: unknown } {
   if (!hasToJson(instance)) {
     if (types.isNativeError(instance))
       throw needsType(instance, 'is an error class that would not come back');
     if (hidesState(instance)) throw needsType(instance, 'has private state');
-    return markedFields(instance, type, Object.entries(instance));
+    return { fields: instance };
   }
   const json = instance.toJSON();
   if (!isObject(json) || Array.isArray(json) || isAtom(json) || types.isMap(json)) return { json };
   if (Object.keys(json).some((name) => isChanged(Reflect.get(instance, name), json[name])))
     throw needsType(instance, 'changes a field in its `toJSON`');
-  return markedFields(instance, type, Object.entries(json));
+  return { fields: json };
 }
 
-export function readableMarks(instance: object, type: unknown): Marks | undefined {
+export function readableMarks(instance: object, type: object): Marks | undefined {
   const marks = marksOf(type);
   if (marks !== 'hidden') return marks;
   const why = "the bundle hides class-transformer's decorators. Leave that package out of the bundle";
   throw new Uncopyable(`${classNameOf(instance)} may have excluded fields, and ${why}`);
 }
 
-/** Applies class-transformer's decorators to one level. Run on nested values, it would show a `Decimal`'s internals. */
-function markedFields(instance: object, type: unknown, entries: [string, unknown][]): Field[] {
-  const marks = readableMarks(instance, type);
-  const fields = new Map(entries.filter(([, value]) => typeof value !== 'function'));
+/**
+ * Gives the fields that are not excluded, and the exposed getters. A copy keeps `@Exclude()` and a bare `@Expose()`.
+ * Nobody knows yet which options a serializer will have, so any other mark must make no difference under any of them.
+ */
+export function markedFields(instance: object, shown: object, marks: Marks | undefined): Field[] {
+  const fields = new Map(Object.entries(shown).filter(([, value]) => typeof value !== 'function'));
   if (!marks) return [...fields].map(([name, value]) => ({ name, value }));
-  for (const name of marks.exposed.keys()) {
-    if (fields.has(name) || hasToJson(instance) || !(name in instance)) continue;
-    fields.set(name, memberOf(instance, name));
+  const names = new Set([...fields.keys(), ...marks.exposure.names]);
+  return [...names]
+    .filter((name) => !marks.isExcluded(name))
+    .map((name) => {
+      const value: unknown = fields.has(name) ? fields.get(name) : memberOf(shown, name);
+      const type = marks.typeOf(instance, name);
+      if (marks.hasOptions(name)) throw needsType(instance, `has options in a decorator on \`${name}\``);
+      if (!isOfType(value, type)) throw needsType(instance, `changes \`${name}\` with @Type()`);
+      // A serializer reads the instance, and never its `toJSON`.
+      const isMarked = marks.exposure.names.includes(name) || marks.transformsOf(name).length > 0;
+      if (isMarked && !isSameJson(value, serialized(instance, marks, name)))
+        throw needsType(instance, `changes \`${name}\` with @Transform() or in its \`toJSON\``);
+      return { name, value, type };
+    })
+    .filter(({ name, value }) => fields.has(name) || value !== undefined);
+}
+
+/** What a serializer makes of one member, before it goes on to that member's own parts. */
+export function serialized(instance: object, marks: Marks | undefined, name: string): unknown {
+  let value = memberOf(instance, name);
+  for (const transform of marks?.transformsOf(name) ?? []) {
+    value = transform({
+      value,
+      key: name,
+      obj: instance,
+      type: TO_PLAIN,
+      get options(): never {
+        throw needsType(instance, `reads the serializer's options for \`${name}\``);
+      },
+    });
   }
-  return [...fields]
-    .filter(([name]) => !marks.isExcluded(name))
-    .map(([name, value]) => markedField(instance, marks, name, value));
+  return value;
 }
 
-function markedField(instance: object, marks: Marks, name: string, value: unknown): Field {
-  const exposed = marks.exposed.get(name);
-  const transforms = marks.transformsOf(name);
-  const conditional = [exposed, ...transforms.map(({ options }) => options)].some(
-    (each) => each?.groups?.length || each?.since !== undefined || each?.until !== undefined,
-  );
-  // Under `excludeExtraneousValues` a field without @Expose() is hidden, and otherwise it is shown.
-  if (conditional || (!exposed && marks.exposed.size > 0 && value !== undefined))
-    throw needsType(instance, `shows \`${name}\` only under some options of the serializer`);
-  if ((exposed?.name ?? name) !== name) throw needsType(instance, `renames \`${name}\` with @Expose()`);
-  const shown = transformed(instance, marks, name, value);
-  if (isChanged(value, shown) || isConverted(value, shown))
-    throw needsType(instance, `changes \`${name}\` with @Transform()`);
-  return { name, value: shown, type: marks.typeOf(instance, name) };
-}
-
-/** What class-transformer reads for a field, a getter or an exposed method. */
-export function memberOf(instance: object, name: string): unknown {
+/** A field, a getter, or what a method gives. */
+function memberOf(instance: object, name: string): unknown {
   const member: unknown = Reflect.get(instance, name);
   return typeof member === 'function' ? member.call(instance) : member;
 }
 
-export function transformed(instance: object, marks: Marks, name: string, value: unknown): unknown {
-  let shown = value;
-  for (const { transformFn } of marks.transformsOf(name))
-    shown = transformFn({ value: shown, key: name, obj: instance, type: TO_PLAIN, options: {} });
-  return shown;
+/** An `ObjectId` and its text are the same, but not a `Decimal` and its cents. */
+export function isSameJson(one: unknown, other: unknown): boolean {
+  const jsonOf = (value: unknown): unknown => (isObject(value) && hasToJson(value) ? value.toJSON() : value);
+  return isDeepStrictEqual(one, other) || isDeepStrictEqual(jsonOf(one), jsonOf(other));
 }
 
-/** Whether a transform has made more of an instance than its text, as when it turns a `Decimal` into cents. */
-function isConverted(own: unknown, shown: unknown): boolean {
-  if (!isObject(own) || !hasToJson(own) || shown === own || shown === undefined) return false;
-  return !isDeepStrictEqual(own.toJSON(), shown);
+/** Otherwise a serializer converts the value, or shows it by the marks of another class than its own. */
+function isOfType(value: unknown, type: unknown): boolean {
+  if (!type || value == null) return true;
+  if (Array.isArray(value) || types.isSet(value)) return [...value].every((part) => isOfType(part, type));
+  if (type === String) return isSameJson(value, String(value));
+  return value.constructor === type || (isObject(value) && !isInstance(value));
 }
 
 /**
