@@ -3,7 +3,7 @@ import { GraphQLModule, Mutation, Resolver, Query } from '@nestjs/graphql';
 import { createClient } from 'graphql-ws';
 import { Locked, LockService, RateLimited } from 'nestjs-locked';
 import WebSocket from 'ws';
-import { afterTest, complaints, startApp } from '../../nest/harness';
+import { afterTest, AppSpec, complaints, logged, startApp } from '../../nest/harness';
 
 @Resolver()
 class Shop {
@@ -35,16 +35,17 @@ describe.each([
     { context: ({ req, extra }) => ({ req: req ?? extra.request }) },
   ],
 ])('over graphql-ws, with %s', (_, options) => {
-  async function start(setup?: (app) => unknown) {
+  async function start(spec: AppSpec = {}, onConnect?: (connection: any) => void) {
     const graphql = GraphQLModule.forRoot({
       driver: ApolloDriver,
       autoSchemaFile: true,
       playground: false,
-      subscriptions: { 'graphql-ws': true },
+      subscriptions: { 'graphql-ws': { onConnect } },
       ...options,
     });
-    const { url, http } = await startApp({ imports: [graphql], providers: [Shop], setup });
-    const answerOf = ({ data, errors }: any) => errors?.[0].extensions.code ?? Object.values(data)[0];
+    const { url, http } = await startApp({ imports: [graphql], providers: [Shop], ...spec });
+    const answerOf = ({ data, errors }: any) =>
+      errors ? (errors[0].extensions?.code ?? errors[0].message) : Object.values(data)[0];
     async function overSocket(query: string, headers = {}) {
       class WithHeaders extends WebSocket {
         constructor(address: string, protocol: string) {
@@ -74,8 +75,27 @@ describe.each([
     [true, 'address:192.0.2.1'],
     [false, 'address:127.0.0.1'],
   ])("{ip} follows Express's `trust proxy` setting of %s", async (trusted, key) => {
-    const { overSocket } = await start((app) => app.set('trust proxy', trusted));
+    const { overSocket } = await start({ setup: (app: any) => app.set('trust proxy', trusted) });
     expect(await overSocket('{ address }', { 'X-Forwarded-For': '192.0.2.1' })).toBe(key);
+  });
+
+  describe('on Fastify, whose `trustProxy` never sees the upgrade request', () => {
+    const fastify: AppSpec = { platform: 'fastify', fastify: { trustProxy: true } };
+    const forwarded = { 'X-Forwarded-For': '192.0.2.1' };
+
+    it("{ip} is a direct client's address, and never a proxy's", async () => {
+      const { overSocket } = await start(fastify);
+      expect(await overSocket('{ address }')).toBe('address:127.0.0.1');
+      expect(await overSocket('{ address }', forwarded)).toMatch(/trustProxy/);
+      expect(logged(/trustProxy.*onConnect.*extra\.request\.ip/)).toHaveLength(1);
+    });
+
+    it('{ip} is what `onConnect` has set, as that message advises', async () => {
+      const { overSocket } = await start(fastify, ({ extra: { request } }) => {
+        request.ip = request.headers['x-forwarded-for'];
+      });
+      expect(await overSocket('{ address }', forwarded)).toBe('address:192.0.2.1');
+    });
   });
 
   it('a client has one limit, over the socket and over HTTP', async () => {

@@ -19,14 +19,19 @@ export function withUpgradeRequest(request: Connection): object {
 }
 
 /** No framework sees an upgrade request. Express can still say whose it is, by its `trust proxy` setting. */
-function addressOf({ headers, socket }: IncomingMessage): string | undefined {
+function addressOf({ ip, headers, socket }: IncomingMessage & Connection): string | undefined {
+  if (ip !== undefined) return ip;
   const [app] = ((socket as { server?: Server }).server?.listeners('request') ?? []) as {
     request?: object;
   }[];
-  if (!app?.request) return socket.remoteAddress;
-  const request = Object.create(app.request, {
-    headers: { value: headers },
-    socket: { value: socket },
-  }) as Connection;
-  return request.ip;
+  if (app?.request)
+    return (
+      Object.create(app.request, { headers: { value: headers }, socket: { value: socket } }) as Connection
+    ).ip;
+  if (!headers['x-forwarded-for']) return socket.remoteAddress;
+  // The proxy's address would give all of its clients one key, and the header may be the client's own invention.
+  throw new TypeError(
+    "nestjs-locked: {ip} cannot be read from a graphql-ws connection that came through a proxy, since Fastify's " +
+      "`trustProxy` does not apply to it. In graphql-ws's `onConnect`, set `extra.request.ip` to the client's address",
+  );
 }
