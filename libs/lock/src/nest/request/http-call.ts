@@ -21,6 +21,10 @@ export class HttpCall implements Cancellation {
     this.raw = 'raw' in response ? response.raw : response;
   }
 
+  private get headIsOut(): boolean {
+    return this.raw.headersSent && !heldHead(this.raw);
+  }
+
   throwIfCancelled(): void {
     // An HTTP/2 response says it on its stream.
     const { destroyed, socket, stream } = this.raw as ServerResponse & {
@@ -38,7 +42,7 @@ export class HttpCall implements Cancellation {
   /** Of several limits, the client is told of the one that refused it, or else of the one with the least left. */
   setRateHeaders(limit: number, { allowed, remaining, resetAfter }: RateLimitResult): void {
     const { raw } = this;
-    if (raw.headersSent || (allowed && Number(raw.getHeader('X-RateLimit-Remaining')) < remaining)) return;
+    if (this.headIsOut || (allowed && Number(raw.getHeader('X-RateLimit-Remaining')) < remaining)) return;
     raw.setHeader('X-RateLimit-Limit', limit);
     raw.setHeader('X-RateLimit-Remaining', remaining);
     raw.setHeader('X-RateLimit-Reset', Math.ceil(resetAfter / 1000));
@@ -51,7 +55,7 @@ export class HttpCall implements Cancellation {
 
   /** The request ends in `error`, unless a decorator or an interceptor tries again. */
   refuse(error: unknown): void {
-    if (isRefusal(error) && !this.raw.headersSent)
+    if (isRefusal(error) && !this.headIsOut)
       this.raw.setHeader('Retry-After', Math.max(Math.ceil(error.retryAfter / 1000), 1));
     if (error instanceof HttpException) heldHead(this.raw)?.refuse(error);
   }

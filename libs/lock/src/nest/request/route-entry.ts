@@ -20,7 +20,7 @@ export const noteContext: CanActivate = {
     Object.defineProperty(context.getArgByIndex(0), CONTEXT, { value: context, configurable: true });
     const { raw } = incomingOf(context).http!;
     for (const policy of policies) policy.watchRequest?.(raw.req);
-    if (isEventStream(context.getHandler())) holdHead(raw);
+    if (isEventStream(context.getHandler())) holdHead(raw, context);
     return true;
   },
 };
