@@ -8,6 +8,8 @@ import { findRedis, installHint } from './lib/server-binaries.mjs';
 import { buildDemo, buildLibrary, fail, installDependencies } from './setup.mjs';
 
 const LOOPBACK = '127.0.0.1';
+/** Longer than an instance's own shutdown, which lets locked work finish. */
+const STOP_LIMIT_SECONDS = 5;
 const parent = process.ppid;
 
 installDependencies();
@@ -70,7 +72,7 @@ async function startRedis(program) {
   const port = await claimPort(LOOPBACK, 0);
   // Detached, so that on Ctrl-C it outlasts the instances, which release their locks first.
   // The subshell ends it when descriptor 3 closes, which happens even if this script is killed.
-  const script = '(read -r _ <&3; kill 0) & exec "$@"';
+  const script = '(read -r _ <&3; kill -9 0) & exec "$@"';
   const args = ['-c', script, 'sh', program, '--bind', LOOPBACK, '--port', `${port}`, '--save', ''];
   const redis = spawn('/bin/sh', args, { detached: true, stdio: ['ignore', 'pipe', 'inherit', 'pipe'] });
   servers.push(redis);
@@ -106,10 +108,20 @@ async function stop(exitCode, message) {
   if (stopping) return;
   stopping = true;
   if (message) console.error(message);
-  for (const group of [instances, servers]) {
-    await Promise.all(group.filter(isRunning).map((child) => child.kill() && once(child, 'exit')));
-  }
+  // A process that hangs never acts on SIGTERM, and an instance may be waiting for a Redis that hangs.
+  const limit = setTimeout(() => {
+    console.error(`An instance has not stopped in ${STOP_LIMIT_SECONDS} seconds, so it is being killed.`);
+    void end(instances, 'SIGKILL');
+  }, STOP_LIMIT_SECONDS * 1000);
+  await end(instances, 'SIGTERM');
+  clearTimeout(limit);
+  // The demo's own Redis has nothing to save.
+  await end(servers, 'SIGKILL');
   process.exit(exitCode);
+}
+
+function end(children, signal) {
+  return Promise.all(children.filter(isRunning).map((child) => child.kill(signal) && once(child, 'exit')));
 }
 
 function isRunning(child) {

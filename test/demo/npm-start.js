@@ -71,4 +71,21 @@ function descendantsOf(pid, all = processes()) {
 
 const survivorsOf = (earlier) => processes().filter(({ pid }) => earlier.some((other) => other.pid === pid));
 
-module.exports = { checkout, descendantsOf, npmStart, survivorsOf };
+/** The id of the Redis that this demo started. */
+const redisOf = (demo) =>
+  descendantsOf(demo.pid).find(({ command }) => /^\S*(redis|valkey)-server /.test(command)).pid;
+
+/** The id of the instance at this address. */
+const instanceAt = async (url) => (await (await fetch(`${url}/jobs`)).json()).pid;
+
+/** Freezes a process, and gives a function that lets it go on if it still exists. */
+function freeze(pid) {
+  const callOff = afterExit('kill', '-CONT', String(pid));
+  process.kill(pid, 'SIGSTOP');
+  return () => {
+    if (survivorsOf([{ pid }]).length > 0) process.kill(pid, 'SIGCONT');
+    callOff();
+  };
+}
+
+module.exports = { checkout, descendantsOf, freeze, instanceAt, npmStart, redisOf, survivorsOf };

@@ -5,7 +5,7 @@ import request from 'supertest';
 import { reservePort } from '../support/ports';
 import { startRedis } from '../support/servers';
 import { until } from '../support/wait';
-import { descendantsOf, npmStart, survivorsOf } from './npm-start';
+import { descendantsOf, freeze, instanceAt, npmStart, redisOf, survivorsOf } from './npm-start';
 
 const cleanups = [];
 afterAll(async () => {
@@ -19,6 +19,34 @@ async function start(options) {
 }
 
 describe('npm start', () => {
+  it.concurrent(
+    'ends on Ctrl-C whichever of its processes hangs, and starts again on the same port',
+    async () => {
+      const { port, release } = await reservePort();
+      cleanups.push(release);
+      const env = { PORT: String(port) };
+
+      for (const hung of ['A', 'B', 'Redis']) {
+        const demo = await start({ env });
+        const [a, b] = await demo.ready();
+        const pids = { A: await instanceAt(a), B: await instanceAt(b), Redis: redisOf(demo) };
+        const family = [{ pid: demo.pid }, ...descendantsOf(demo.pid)];
+        const thaw = freeze(pids[hung]);
+        try {
+          void demo.ctrlC();
+          await until(() => survivorsOf(family).length === 0, `the end, while ${hung} hangs`, 15_000);
+        } finally {
+          thaw();
+        }
+        expect(await demo.exited).toBe(0);
+      }
+
+      const [a] = await (await start({ env })).ready();
+      await request(a).get('/testLock').expect(200);
+    },
+    120_000,
+  );
+
   it.concurrent(
     'takes PORT and REDIS_URL from a .env saved on Windows, and does not print the password',
     async () => {
