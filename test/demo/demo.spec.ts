@@ -103,6 +103,13 @@ describe('the built demo, on two instances', () => {
     expect(new Set(locked.buyers.map(({ instance }) => instance))).toEqual(new Set(['A', 'B']));
   });
 
+  it.concurrent("lists an order's charges on either instance, however many came at once", async () => {
+    const pay = (url) => request(url).post('/payments-unprotected').set('Idempotency-Key', 'b1').expect(201);
+    const receipts = await bodies(...[a, b, a, b].map(pay));
+    const { body } = await request(b).get('/payments-unprotected/charges').set('Idempotency-Key', 'b1');
+    expect(body.sort()).toEqual(receipts.map(({ charge }) => charge).sort());
+  });
+
   it.concurrent('serves the page', async () => {
     await request(a).get('/').expect(200).expect('Content-Type', /html/);
   });

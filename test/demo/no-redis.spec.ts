@@ -28,6 +28,8 @@ describe('where no Redis can be had', () => {
       expect(demo.output).toContain('runs on the memory store');
       const { body } = await request(url).post('/race?locked=true&buyers=3&stock=1').expect(201);
       expect(body).toMatchObject({ store: 'memory', sold: 1 });
+      const { body: burst } = await request(url).post('/burst?paced=false').expect(201);
+      expect(burst.calls.filter(({ status }) => status === 429)).toHaveLength(6);
     } finally {
       await demo.ctrlC();
     }

@@ -2,12 +2,16 @@ import { RedisModule, RedisService } from '@liaoliaots/nestjs-redis';
 import { type DynamicModule, Module, type ModuleMetadata } from '@nestjs/common';
 import { ScheduleModule } from '@nestjs/schedule';
 import { LockModule, MemoryLockStore } from 'nestjs-locked';
+import { Crowd } from './crowd';
 import { Database, MemoryDatabase, RedisDatabase } from './database';
 import { FamilyController } from './examples/family.controller';
 import { JobsController } from './examples/jobs.controller';
 import { JobsService } from './examples/jobs.service';
 import { LockController } from './examples/lock.controller';
 import { PaymentsController } from './examples/payments.controller';
+import { BurstController } from './pacing/burst.controller';
+import { CallsController } from './pacing/calls.controller';
+import { Provider } from './pacing/provider';
 import { SETTINGS, type Settings } from './settings';
 import { RaceController } from './shop/race.controller';
 import { ShopController } from './shop/shop.controller';
@@ -24,8 +28,10 @@ const shutdownTimeout = '2s';
     JobsController,
     ShopController,
     RaceController,
+    CallsController,
+    BurstController,
   ],
-  providers: [JobsService],
+  providers: [Crowd, JobsService, Provider],
 })
 export class DemoModule {
   static with(settings: Settings): DynamicModule {

@@ -9,7 +9,7 @@ export interface Settings {
   redisUrl?: string;
   /** This instance's name, on the page and in answers. */
   instance: string;
-  /** The other instance, which serves half of the buyers in a race. */
+  /** The other instance, which serves half of the requests in a race or a burst. */
   peerUrl?: string;
 }
 

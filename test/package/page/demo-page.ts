@@ -1,15 +1,31 @@
 import { existsSync } from 'node:fs';
 import { delimiter, join } from 'node:path';
+import { Redis } from 'ioredis';
 import { type Browser, chromium, type Page } from 'playwright-core';
 import { npmStart } from '../../demo/npm-start';
+import { reservePort } from '../../support/ports';
 
 /** The running demo, and the present test's tab. */
 export class DemoPage {
   demo: Awaited<ReturnType<typeof npmStart>>;
   /** Of instance A, which serves the page, and instance B. */
   urls: string[];
+  redis: Redis;
   page: Page;
   consoleErrors: string[];
+
+  /** Starts the demo, or starts it again at the same address. */
+  async start(port = new URL(this.urls[0]).port) {
+    await this.stop();
+    this.demo = await npmStart({ env: { PORT: port } });
+    this.urls = await this.demo.ready();
+    this.redis = new Redis(/redis:\/\/\S+/.exec(this.demo.output)[0], { disconnectTimeout: 0 });
+  }
+
+  async stop() {
+    this.redis?.disconnect();
+    await this.demo?.ctrlC();
+  }
 
   /** Opens the page, and waits for the race that it starts by itself. */
   async open() {
@@ -25,6 +41,26 @@ export class DemoPage {
   async raceAgain() {
     await this.button('Race again').click();
     await this.ended('#race');
+  }
+
+  async sendBurst() {
+    await this.button('Send ten calls').click();
+    await this.ended('#burst');
+  }
+
+  /** Waits until every click on Pay has its outcome. */
+  paid = () => this.page.getByText('paying…').first().waitFor({ state: 'detached' });
+
+  /** Keeps the page's races on their way until `finish` is called. */
+  async holdRaces() {
+    const held = { requests: 0, finish: undefined as () => void };
+    const finished = new Promise<void>((resolve) => (held.finish = resolve));
+    await this.page.route('**/race?*', async (route) => {
+      held.requests++;
+      await finished;
+      await route.continue();
+    });
+    return held;
   }
 
   async isDimmed(panel: string) {
@@ -45,16 +81,18 @@ export class DemoPage {
 export function useDemoPage(): DemoPage {
   const shared = new DemoPage();
   let browser: Browser;
+  let reserved: Awaited<ReturnType<typeof reservePort>>;
 
   beforeAll(async () => {
     browser = await chromium.launch({ executablePath: findChromium(), args: ['--disable-quic'] });
-    shared.demo = await npmStart();
-    shared.urls = await shared.demo.ready();
+    reserved = await reservePort();
+    await shared.start(String(reserved.port));
   });
 
   afterAll(async () => {
     await browser?.close();
-    await shared.demo?.ctrlC();
+    await shared.stop();
+    reserved?.release();
   });
 
   beforeEach(async () => {

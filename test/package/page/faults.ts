@@ -1,6 +1,5 @@
-import request from 'supertest';
-import { descendantsOf } from '../../demo/npm-start';
-import { afterExit } from '../../support/orphans';
+import { freeze, instanceAt, redisOf } from '../../demo/npm-start';
+import { until } from '../../support/wait';
 import type { DemoPage } from './demo-page';
 
 const RESTART = 'Stop the demo with Ctrl-C, run npm start, then try again.';
@@ -8,21 +7,12 @@ const RESTART = 'Stop the demo with Ctrl-C, run npm start, then try again.';
 export function faults(tab: DemoPage) {
   beforeEach(() => tab.open());
 
-  const pidOf = async (url: string): Promise<number> =>
-    (await request(url).get('/jobs').expect(200)).body.pid;
-  const redisPid = () =>
-    descendantsOf(tab.demo.pid).find(({ command }) => /^\S*(redis|valkey)-server /.test(command)).pid;
-
-  async function whileFrozen(pid: number, action: () => Promise<void>) {
-    const callOff = afterExit('kill', '-CONT', String(pid));
-    process.kill(pid, 'SIGSTOP');
-    try {
-      await action();
-    } finally {
-      process.kill(pid, 'SIGCONT');
-      callOff();
-    }
+  async function whileFrozen(pid: number, action: () => Promise<unknown>) {
+    const thaw = freeze(pid);
+    await action().finally(thaw);
   }
+
+  const alerts = (panel: string) => tab.page.locator(panel).getByRole('alert').allTextContents();
 
   async function expectFailedRace(message: string) {
     expect(await tab.page.getByRole('alert').allTextContents()).toEqual([message]);
@@ -49,18 +39,60 @@ export function faults(tab: DemoPage) {
   });
 
   it('names Redis when Redis hangs', async () => {
-    await whileFrozen(redisPid(), () => tab.raceAgain());
+    await whileFrozen(redisOf(tab.demo), () => tab.raceAgain());
     await expectFailedRace('Redis does not answer. Check that Redis is running, then try again.');
   });
 
   it('names the other instance when that hangs', async () => {
-    await whileFrozen(await pidOf(tab.urls[1]), () => tab.raceAgain());
+    await whileFrozen(await instanceAt(tab.urls[1]), () => tab.raceAgain());
     await expectFailedRace(`The other instance does not answer. ${RESTART}`);
+  });
+
+  it('names the other instance when it hangs in a race, and the buyers behind it give up first', async () => {
+    const b = await instanceAt(tab.urls[1]);
+    await tab.page.getByLabel('In stock').fill('10');
+    await tab.button('Race again').click();
+    // The lock's own field, its holder and the waiters: every second one of those is B's.
+    await until(async () => {
+      const [sale] = await tab.redis.keys('lock:sale:*');
+      return (await tab.redis.hlen(sale)) > 6;
+    }, 'buyers to queue');
+    await whileFrozen(b, () => tab.ended('#race'));
+    await expectFailedRace(`The other instance does not answer. ${RESTART}`);
+  });
+
+  it.each([
+    ['Redis', () => redisOf(tab.demo), /\. Check that Redis is running, then try again\.$/],
+    ['the other instance', () => instanceAt(tab.urls[1]), /^The other instance does not answer\./],
+  ])('names %s when it hangs in a burst of calls', async (_, find, cause) => {
+    const pid = await find();
+    const accounts = async () => (await tab.redis.keys('demo:provider:*')).length;
+    const before = await accounts();
+    await tab.button('Send ten calls').click();
+    await until(async () => (await accounts()) === before + 2, 'the first calls');
+    await whileFrozen(pid, () => tab.ended('#burst'));
+    expect(await alerts('#burst')).toEqual([expect.stringMatching(cause)]);
+  });
+
+  it('charges once with @Idempotent when Redis hangs during the payment', async () => {
+    await tab.page.route('**/payments?*', (route) =>
+      route.continue({ url: `${tab.urls[0]}/payments?hold=2000` }),
+    );
+    await tab.button('Pay $20').click();
+    await until(async () => (await tab.redis.keys('lock:*payment:*')).length > 0, 'the payment to begin');
+    await whileFrozen(redisOf(tab.demo), () =>
+      tab.page.locator('#idempotent').getByText('not confirmed').waitFor(),
+    );
+    expect(await alerts('#payment')).toEqual([expect.stringContaining('Check that Redis is running')]);
+
+    await tab.button('Pay $20').click();
+    await tab.paid();
+    expect(await tab.text('#idempotent .score b')).toBe('charged once');
   });
 
   it("gives up after 12 seconds when the page's own instance hangs", async () => {
     await tab.page.clock.install();
-    await whileFrozen(await pidOf(tab.urls[0]), async () => {
+    await whileFrozen(await instanceAt(tab.urls[0]), async () => {
       await tab.button('Race again').click();
       await tab.page.clock.fastForward(12_000);
       await tab.ended('#race');
@@ -70,13 +102,14 @@ export function faults(tab: DemoPage) {
 
   it('says in each panel how to start the demo when it has stopped', async () => {
     const message = 'The demo cannot be reached. Run npm start, then try again.';
-    await tab.demo.ctrlC();
+    await tab.stop();
     await tab.raceAgain();
     await expectFailedRace(message);
 
     await tab.button('Send two requests').click();
     await tab.button('Pay $20').click();
-    for (const panel of ['#try-once', '#payment']) {
+    await tab.button('Send ten calls').click();
+    for (const panel of ['#try-once', '#payment', '#burst']) {
       expect(await tab.page.locator(panel).getByRole('alert').textContent()).toBe(message);
     }
     await tab.page.locator('#idempotent').getByText('not confirmed').waitFor();

@@ -31,4 +31,39 @@ export function layout(tab: DemoPage) {
     expect(track.width).toBeGreaterThan(240);
     expect(await tab.page.evaluate('document.documentElement.scrollWidth')).toBe(320);
   });
+
+  it.each([320, 480, 1000, 1200])(
+    'keeps Pay in its place when the first race ends, at %i px',
+    async (width) => {
+      await resize(width);
+      const races = await tab.holdRaces();
+      await tab.page.goto(tab.urls[0]);
+      const before = await tab.button('Pay $20').boundingBox();
+      races.finish();
+      await tab.ended('#race');
+      expect((await tab.button('Pay $20').boundingBox()).y).toBeCloseTo(before.y, 0);
+    },
+  );
+
+  it('fits every panel and notice into 320 px when the text is twice its size', async () => {
+    const browser = await tab.page.context().newCDPSession(tab.page);
+    await browser.send('Page.setFontSizes', { fontSizes: { standard: 32, fixed: 26 } });
+    await resize(320);
+    await tab.open();
+    await tab.page.getByLabel('In stock').fill('4');
+    const [notice] = await tab.boxes('#race .notice');
+    expect(notice.left).toBeGreaterThanOrEqual(0);
+    expect(notice.right).toBeLessThanOrEqual(320);
+
+    await tab.button('Pay $20').dblclick();
+    await tab.button('Send two requests').click();
+    await tab.page.getByText('More to try with curl').click();
+    await Promise.all([tab.sendBurst(), tab.ended('#try-once'), tab.paid()]);
+    expect(await tab.page.evaluate('getComputedStyle(document.body).fontSize')).toBe('30px');
+    expect(await tab.page.evaluate('document.documentElement.scrollWidth')).toBe(320);
+    const overflowing = await tab.page
+      .locator('.card, button')
+      .evaluateAll((nodes) => nodes.filter((n) => n.scrollWidth > n.clientWidth).map((n) => n.textContent));
+    expect(overflowing).toEqual([]);
+  });
 }

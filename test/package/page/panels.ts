@@ -1,12 +1,10 @@
+import { exec } from 'node:child_process';
+import { promisify } from 'node:util';
 import { until } from '../../support/wait';
 import type { DemoPage } from './demo-page';
 
 export function panels(tab: DemoPage) {
   beforeEach(() => tab.open());
-
-  const paid = () =>
-    until(async () => !(await tab.texts('.clicks b')).includes('paying…'), 'every click to be answered');
-  const charges = async (card: string) => new Set(await tab.texts(`${card} .clicks code`));
 
   it('shows both answers of /testLock', async () => {
     await tab.button('Send two requests').click();
@@ -18,27 +16,26 @@ export function panels(tab: DemoPage) {
     ]);
   });
 
-  it('charges a double click on Pay twice without @Idempotent, and once with it', async () => {
-    await tab.button('Pay $20').dblclick();
-    await paid();
-    expect(await tab.text('#unprotected .score')).toBe('$40 paid for a $20 order charged twice');
-    expect(await tab.text('#idempotent .score')).toBe('$20 paid for a $20 order charged once');
-    expect(await tab.texts('#unprotected .clicks b')).toEqual(['charged', 'charged again']);
-    expect((await tab.texts('#idempotent .clicks b')).sort()).toEqual(['charged', 'replayed']);
-    expect(tab.consoleErrors).toEqual([]);
+  it('says that something else holds the lock when both requests to /testLock are turned away', async () => {
+    const otherTab = fetch(`${tab.urls[1]}/testLock?hold=4000`);
+    await until(() => tab.redis.exists('lock:lockKey'), 'the lock to be held');
+    await tab.button('Send two requests').click();
+    await tab.ended('#try-once');
+    await otherTab;
+    expect(await tab.page.getByRole('alert').allTextContents()).toEqual([
+      'Both requests got 409, because something else holds the lock, such as another tab. Try again in a moment.',
+    ]);
   });
 
-  it('charges anew for a new order', async () => {
-    await tab.button('Pay $20').click();
-    await paid();
-    const first = await charges('#idempotent');
-    await tab.button('New order').click();
-    expect(await tab.texts('.clicks li')).toEqual([]);
-
-    await tab.button('Pay $20').click();
-    await paid();
-    expect(await tab.texts('#idempotent .clicks b')).toEqual(['charged']);
-    expect(await charges('#idempotent')).not.toEqual(first);
+  it('lists curl commands that run as they are copied', async () => {
+    await tab.page.getByText('More to try with curl').click();
+    const commands = await tab.page.locator('dt').allInnerTexts();
+    expect(commands.length).toBeGreaterThan(8);
+    for (const command of commands) {
+      expect(command).toMatch(/^curl /);
+      expect(command).toContain(`${tab.urls[0]}/`);
+      await promisify(exec)(`${command} --fail --noproxy '*'`);
+    }
   });
 
   it("shows the server's answers as text", async () => {
@@ -46,7 +43,7 @@ export function panels(tab: DemoPage) {
     await tab.page.route('**/payments*', (route) => route.fulfill({ json: { charge: '<b>1</b>' } }));
     await tab.button('Send two requests').click();
     await tab.button('Pay $20').click();
-    await Promise.all([tab.ended('#try-once'), paid()]);
+    await Promise.all([tab.ended('#try-once'), tab.paid()]);
     expect(await tab.texts('#try-once samp')).toEqual(['<b>In</b>', '<b>In</b>']);
     expect(await tab.texts('.clicks code')).toEqual(['<b>1</b>', '<b>1</b>']);
   });

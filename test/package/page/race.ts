@@ -14,24 +14,12 @@ export function race(tab: DemoPage) {
     await tab.page.getByLabel('In stock').fill(`${stock}`);
   }
 
-  /** Keeps the page's races on their way until `finish` is called. */
-  async function holdRaces() {
-    const held = { requests: 0, finish: undefined as () => void };
-    const finished = new Promise<void>((resolve) => (held.finish = resolve));
-    await tab.page.route('**/race?*', async (route) => {
-      held.requests++;
-      await finished;
-      await route.continue();
-    });
-    return held;
-  }
-
   it('shows on opening that buyers oversell without the lock and take turns with it', async () => {
     expect(await tab.text('#unlocked .score')).toMatch(/^\d+ sold of 3 in stock \d oversold$/);
     expect(await tab.text('#locked .score')).toBe('3 sold of 3 in stock none oversold');
     expect(await checkoutsOverlap('#unlocked')).toBe(true);
     expect(await checkoutsOverlap('#locked')).toBe(false);
-    expect(new Set(await tab.texts('#locked .buyer em'))).toEqual(new Set(['A', 'B']));
+    expect(new Set(await tab.texts('#locked .caller em'))).toEqual(new Set(['A', 'B']));
     expect(tab.consoleErrors).toEqual([]);
   });
 
@@ -44,7 +32,7 @@ export function race(tab: DemoPage) {
   });
 
   it('says that a race is running, and dims the last one meanwhile', async () => {
-    const races = await holdRaces();
+    const races = await tab.holdRaces();
     await tab.button('Race again').click();
     expect(await tab.page.getByRole('status').getByText('Racing…').isVisible()).toBe(true);
     expect(await tab.isDimmed('#race')).toBe(true);
@@ -56,7 +44,7 @@ export function race(tab: DemoPage) {
   });
 
   it('keeps the focus through a race from the keyboard, and starts no second race meanwhile', async () => {
-    const races = await holdRaces();
+    const races = await tab.holdRaces();
     await tab.page.getByLabel('In stock').focus();
     for (const key of ['Tab', 'Enter', 'Enter']) await tab.page.keyboard.press(key);
     races.finish();
@@ -72,7 +60,7 @@ export function race(tab: DemoPage) {
     await enter(10, 3);
     expect(await tab.isDimmed('#race')).toBe(false);
 
-    const races = await holdRaces();
+    const races = await tab.holdRaces();
     await tab.button('Race again').click();
     await enter(10, 4);
     expect(await tab.text('#race .notice')).toBe('Racing…');
@@ -91,7 +79,7 @@ export function race(tab: DemoPage) {
     const buyers = await tab.page.getByLabel('Buyers').inputValue();
     const stock = await tab.page.getByLabel('In stock').inputValue();
     expect(await tab.text('#locked .score')).toContain(`of ${stock} in stock`);
-    expect(await tab.texts('#locked .buyer')).toHaveLength(Number(buyers));
+    expect(await tab.texts('#locked .caller')).toHaveLength(Number(buyers));
     expect(await tab.isDimmed('#race')).toBe(false);
   });
 }

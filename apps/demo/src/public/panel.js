@@ -5,6 +5,13 @@ export function element(tag, className, ...children) {
   return node;
 }
 
+/** Fills a card's headline with a figure, the words after it, and a verdict in the given tone. */
+export function showScore(card, figure, words, tone, verdict) {
+  card
+    .querySelector('.score')
+    .replaceChildren(element('strong', '', figure), ` ${words} `, element('b', tone, verdict));
+}
+
 /** Shows the panel's problem, or with no message hides it. */
 export function showProblem(panel, message = '') {
   Object.assign(panel.querySelector('.problem'), { textContent: message, hidden: !message });

@@ -1,7 +1,8 @@
-import { run, showNotice } from './panel.js';
+import { run, showNotice, showScore } from './panel.js';
 import { request } from './request.js';
-import { draw, scaleFor } from './timeline.js';
+import { drawTimeline, reserveTimeline, scaleFor } from './timeline.js';
 
+const OUTCOMES = { good: 'bought', bad: 'oversold', neutral: 'sold out' };
 const panel = document.querySelector('#race');
 const form = panel.querySelector('form');
 /** The numbers of the results on show, unless a race has begun since. */
@@ -14,6 +15,7 @@ form.addEventListener('submit', (event) => {
 form.addEventListener('input', () => {
   if (shown) showNotice(panel, mismatch());
 });
+for (const card of panel.querySelectorAll('.card')) reserveTimeline(card, form.buyers.valueAsNumber);
 form.requestSubmit();
 
 function numbers() {
@@ -34,10 +36,30 @@ async function raceBoth() {
   const scale = scaleFor([...unlocked.buyers, ...locked.buyers]);
   draw(panel.querySelector('#unlocked'), unlocked, scale);
   draw(panel.querySelector('#locked'), locked, scale);
-  if (locked.store === 'memory') {
-    panel.querySelector('.about').textContent =
-      'No Redis was found, so this is one instance with its locks in memory. Install Redis to race two.';
-  }
+  if (locked.store === 'memory') explainMemoryStore();
   shown = query;
   return mismatch();
+}
+
+function draw(card, { stock, sold, buyers }, scale) {
+  const verdict = sold > stock ? ['bad', `${sold - stock} oversold`] : ['good', 'none oversold'];
+  showScore(card, `${sold} sold`, `of ${stock} in stock`, ...verdict);
+
+  const served = buyers.filter((buyer) => buyer.bought).sort((a, b) => a.ended - b.ended);
+  const toneOf = (buyer) => {
+    if (!buyer.bought) return 'neutral';
+    return served.indexOf(buyer) < stock ? 'good' : 'bad';
+  };
+  drawTimeline(card, buyers, scale, (buyer) => {
+    const tone = toneOf(buyer);
+    return { tone, detail: `saw ${buyer.saw},`, outcome: OUTCOMES[tone] };
+  });
+}
+
+function explainMemoryStore() {
+  const about = panel.querySelector('.about');
+  // The new text is shorter, and the panels below must not move up.
+  about.style.minHeight = `${about.offsetHeight}px`;
+  about.textContent =
+    'No Redis was found, so this is one instance with its locks in memory. Install Redis to race two.';
 }

@@ -1,4 +1,4 @@
-import { element, run } from './panel.js';
+import { run, showScore } from './panel.js';
 import { request } from './request.js';
 
 const panel = document.querySelector('#try-once');
@@ -7,6 +7,11 @@ panel.querySelector('button').addEventListener('click', () => run(panel, 'Sendin
 
 async function sendBoth() {
   const answers = await Promise.all([send(), send()]);
+  if (answers.every(({ status }) => status === 409)) {
+    throw new Error(
+      'Both requests got 409, because something else holds the lock, such as another tab. Try again in a moment.',
+    );
+  }
   // Either request may reach the lock first.
   answers.sort((a, b) => a.status - b.status);
   panel.querySelectorAll('.card').forEach((card, index) => draw(card, answers[index]));
@@ -19,12 +24,7 @@ async function send() {
 }
 
 function draw(card, { status, statusText, body, took }) {
-  card
-    .querySelector('.score')
-    .replaceChildren(
-      element('strong', '', status),
-      ` ${statusText}, after ${took} ms `,
-      status === 200 ? element('b', 'good', 'ran') : element('b', 'neutral', 'did not run'),
-    );
+  const verdict = status === 200 ? ['good', 'ran'] : ['neutral', 'did not run'];
+  showScore(card, status, `${statusText}, after ${took} ms`, ...verdict);
   card.querySelector('samp').textContent = body.message ?? body;
 }

@@ -1,26 +1,14 @@
-import {
-  Controller,
-  createParamDecorator,
-  Inject,
-  NotFoundException,
-  Param,
-  ParseUUIDPipe,
-  Post,
-} from '@nestjs/common';
+import { Controller, Inject, NotFoundException, Param, ParseUUIDPipe, Post } from '@nestjs/common';
 import { Locked } from 'nestjs-locked';
+import { Arrival, type Visit } from '../crowd';
 import { Database } from '../database';
 import { SETTINGS, type Settings } from '../settings';
-import { type Span, work } from '../work';
+import { work } from '../work';
 
 const LOOKUP_MS = 25;
 const PAYMENT_MS = 200;
 
-/** Arguments are worked out before the lock is asked for, so this is when the wait began. */
-const Arrival = createParamDecorator(() => Date.now());
-
-export interface Purchase extends Span {
-  instance: string;
-  asked: number;
+export interface Purchase extends Visit {
   /** The stock that this buyer read. */
   saw: number;
   bought: boolean;
