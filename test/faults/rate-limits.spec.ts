@@ -45,6 +45,8 @@ scenario(
     await server.client.config('SET', 'maxmemory', 1);
     expect(await call('used')).toMatchObject({ allowed: false });
     expect(await call('new')).toBe('LOCK_UNAVAILABLE');
+    // The first of these removes entries, after which Redis would let the script write anything.
+    expect((await Promise.all([call('used'), call('new')]))[1]).toBe('LOCK_UNAVAILABLE');
     expect(await server.client.keys('*rate:*')).toHaveLength(1);
   },
 );

@@ -75,13 +75,13 @@ describe.each(platforms)("`counts: 'failures'` on %s", (platform) => {
     await eventually(async () => expect((await look(locks)).remaining).toBe(4));
   });
 
-  it('starts no block for attempts that are still in progress', async () => {
+  it('starts no block for attempts that are still in progress, and has the caller try again in a second', async () => {
     const finish = gate();
     const { login, checked, locks } = await start(finish);
     const slow = range(4).map((index) => send(login('right', index)));
     await eventually(() => expect(checked).toHaveLength(4));
     await login('wrong').expect(401);
-    await login('right').expect(429);
+    await login('right').expect(429).expect('retry-after', '1');
     finish.open();
     await Promise.all(slow);
     await eventually(
@@ -103,6 +103,20 @@ describe.each(platforms)("`counts: 'failures'` on %s", (platform) => {
     await http.post('/form').expect(201).expect('x-ratelimit-remaining', '0');
     await eventually(async () => expect((await look(locks)).remaining).toBe(1), 3000);
   });
+});
+
+it('without `blockFor`, a caller whose attempts have all failed is told to wait for the window', async () => {
+  @Controller()
+  class Login {
+    @Post()
+    @RateLimited('login:{ip}', { ...five, blockFor: undefined })
+    async login() {
+      throw new UnauthorizedException();
+    }
+  }
+  const { http } = await startApp({ lock: redis.options, controllers: [Login] });
+  for (let call = 0; call < 5; call++) await http.post('/').expect(401);
+  await http.post('/').expect(429).expect('retry-after', /^(89\d|900)$/);
 });
 
 it("`counts: 'failures'` counts a resolver's errors", async () => {

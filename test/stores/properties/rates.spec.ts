@@ -219,6 +219,32 @@ describe('a window', () => {
     expect(await rig.names()).toEqual([]);
   });
 
+  it('gives a short `retryAfter` only while recent attempts are what is in the way', async () => {
+    const stores = [rig.sessions[0], new MemoryStore().connect(new Host('ann'))];
+    const attempt = (id: string, limit = 2) => ({ key: 'login', id, limit, per: 60_000, attemptSpan: 10_000 });
+    const retryAfter = async (at: number, request: object) => {
+      await rig.setClock((time = START + at));
+      const [redis, memory] = await Promise.all(stores.map((store) => ask(store, 'rate', request)));
+      expect(memory).toEqual(redis);
+      return redis.value.retryAfter;
+    };
+    for (const id of ['fails', 'hangs']) await retryAfter(0, attempt(id));
+    for (const { recipes } of stores) expect((await recipes.rates.fail(attempt('fails', 1))).value).toBe(false);
+    expect(await retryAfter(9000, attempt('early'))).toBe(1000);
+    expect(await retryAfter(9000, attempt('stricter', 1))).toBe(51_000);
+    expect(await retryAfter(11_000, attempt('late'))).toBe(49_000);
+  });
+
+  it('gives the exact verdict for the greatest limit and the longest `per`', async () => {
+    const per = 10 * 365 * 86_400_000;
+    expect((await ask(rig.sessions[0], 'rate', { ...request('first'), limit: 1e9, per })).value).toEqual({
+      allowed: true,
+      remaining: 1e9 - 1,
+      retryAfter: 0,
+      resetAfter: per,
+    });
+  });
+
   it('is not swept while it is blocked', async () => {
     await rig.sessions[0].recipes.rates.block('api', PER, 5000);
     await rig.setClock(START + 4999);

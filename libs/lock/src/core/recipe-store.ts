@@ -27,6 +27,8 @@ export interface RateRequest {
   readonly cost: number;
   /** How long to block the key if this finds it over its limit. */
   readonly blockFor?: number;
+  /** Set where only failures count: for how long an attempt that has not failed is taken to be in progress. */
+  readonly attemptSpan?: number;
   /** The part of `cost` that a settlement has made to count in the following window too. */
   readonly debt?: number;
 }
@@ -50,6 +52,9 @@ export interface RateState {
  * of its cost, and a call that is folded while there are over `entriesMax`, are added up by slot of the window.
  */
 export const RATE_WINDOW = { entriesMax: 1024, entriesPerCall: 16, slots: 100 } as const;
+
+/** The `retryAfter` of a call that would have room if the attempts in progress succeeded. */
+export const ATTEMPT_RETRY = 1000;
 
 export interface RateStore {
   /**

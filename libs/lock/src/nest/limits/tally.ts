@@ -3,12 +3,8 @@ import { finished } from 'node:stream';
 import { Alarm } from '../../core/clock.js';
 import { RateLimitError } from '../../core/errors.js';
 import type { LockManager } from '../../core/lock-manager.js';
-import { DEFAULT_WAIT } from '../../core/time-limits.js';
-import { Count, countTogether, type Rate } from '../../recipes/limits/count.js';
+import { ATTEMPT_MAX, Count, countTogether, type Rate } from '../../recipes/limits/count.js';
 import type { HttpCall } from '../request/http-call.js';
-
-/** GraphQL gives no sign when a guard has turned a call away. One that has not come by now is taken to have been. */
-const GUARDS_MAX = 2 * DEFAULT_WAIT;
 
 /** What one call owes one limit. */
 export interface Charge extends Rate {
@@ -78,7 +74,8 @@ export class Tally {
     if (!this.pending) return;
     this.succeeded = !awaitsMethod;
     if (this.http) this.endWithResponse(this.http);
-    else this.turnedAway = new Alarm(() => this.end(), false).in(GUARDS_MAX);
+    // GraphQL gives no sign when a guard has turned a call away.
+    else this.turnedAway = new Alarm(() => this.end(), false).in(ATTEMPT_MAX);
   }
 
   /** Follows the method's call. A filter may turn its error into a redirect, so a route's status is not enough. */

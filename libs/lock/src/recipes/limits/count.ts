@@ -12,8 +12,11 @@ import {
   SETTLED,
 } from '../../core/recipe-store.js';
 import type { Answer, Reply } from '../../core/store.js';
-import { OUTAGE_TRY, requestExpiry } from '../../core/time-limits.js';
+import { DEFAULT_WAIT, OUTAGE_TRY, requestExpiry } from '../../core/time-limits.js';
 import { Change } from '../take-back.js';
+
+/** An attempt whose outcome is not known after this long is taken to have failed. */
+export const ATTEMPT_MAX = 2 * DEFAULT_WAIT;
 
 export interface Rate {
   /** `Infinity` exempts the call, and 0 refuses it. */
@@ -52,7 +55,9 @@ export class Count {
   ) {
     const { limit, per, cost, blockFor, onlyFailures } = rate;
     this.rates = manager.recipes('rateLimit').rates;
-    this.request = { key, id, limit, per, cost, blockFor: onlyFailures ? 0 : blockFor };
+    this.request = onlyFailures
+      ? { key, id, limit, per, cost, attemptSpan: ATTEMPT_MAX }
+      : { key, id, limit, per, cost, blockFor };
     this.change = new Change(manager, () => this.rates.uncount(this.request), per);
   }
 
@@ -108,7 +113,7 @@ export class Count {
   /** Keeps it as an attempt that has failed, which may start a block. Never rejects. */
   async fail(): Promise<void> {
     const request = { ...this.request, blockFor: this.rate.blockFor };
-    if (!this.open || !request.blockFor) return this.keep();
+    if (!this.open) return;
     this.crowded = false;
     this.keep();
     // If Redis is away, the attempt stays counted, and only starts no block.

@@ -1,5 +1,6 @@
 import { now } from '../../core/clock.js';
 import {
+  ATTEMPT_RETRY,
   RATE_WINDOW,
   type RateRequest,
   type RateState,
@@ -34,7 +35,7 @@ class Window {
   ) {}
 
   /** Without `adds`, another limit has refused the call, and this one only gives its verdict. */
-  count({ id, limit, cost, blockFor }: RateRequest, time: number, adds: boolean): RateVerdict {
+  count({ id, limit, cost, blockFor, attemptSpan }: RateRequest, time: number, adds: boolean): RateVerdict {
     this.forget(time);
     const [blocked, known] = [this.blockEnd > time, cost > 0 && this.calls.has(id)];
     const surplus = this.used() + (known ? 0 : Math.max(cost, 1)) - limit;
@@ -43,7 +44,9 @@ class Window {
     const blocks = !allowed && !blocked && blockFor;
     if (blocks) this.block(blockFor, time);
     const { used, resetAfter, blockedFor } = this.inspect(time);
-    const untilRoom = surplus > 0 && (!allowed || cost === 0) ? this.timeUntilFreed(surplus, time) : 0;
+    let untilRoom = surplus > 0 && (!allowed || cost === 0) ? this.timeUntilFreed(surplus, time) : 0;
+    if (!allowed && attemptSpan && this.entriesSince(time - attemptSpan) >= surplus)
+      untilRoom = Math.min(untilRoom, ATTEMPT_RETRY);
     return {
       allowed,
       remaining: blockedFor > 0 ? 0 : Math.max(limit - used, 0),
@@ -69,7 +72,7 @@ class Window {
     this.forget(time);
     const call = this.remove(id);
     if (call) this.enter(call.time, call.amount);
-    if (!call || this.used() - this.entries < limit || this.blockEnd > time) return false;
+    if (!call || !blockFor || this.used() - this.entries < limit || this.blockEnd > time) return false;
     this.block(blockFor, time);
     return true;
   }
@@ -146,6 +149,13 @@ class Window {
 
   private used(): number {
     return [...this.ledger.values()].reduce((total, { amount }) => total + amount, this.entries);
+  }
+
+  private entriesSince(start: number): number {
+    return [...this.calls.values()].reduce(
+      (total, { time, amount }) => total + (time >= start ? amount : 0),
+      0,
+    );
   }
 
   /** Milliseconds until this amount has left the window, or the whole window if it has less. */

@@ -7,7 +7,7 @@ import type {
 } from '../../../core/recipe-store.js';
 import { type Answer, answer, type Reply } from '../../../core/store.js';
 import type { Context, Operation, Outcome } from '../batching/operation.js';
-import { RATES, Verdict } from '../scripts/rates.js';
+import { RATES, readVerdict } from '../scripts/rates.js';
 
 const nothing = (): void => undefined;
 
@@ -20,15 +20,15 @@ export class RedisRates implements RateStore {
   ) {}
 
   count(request: RateRequest, expiresAt: number): Reply<Answer<RateVerdict>> {
-    const { key, id, limit, per, cost, blockFor = 0 } = request;
+    const { key, id, limit, per, cost, blockFor = 0, attemptSpan = 0 } = request;
     return this.context.submit({
       script: RATES,
       key: this.context.names.rate(key, per),
-      action: `count ${per} ${limit} ${cost} ${blockFor}`,
+      action: `count ${per} ${limit} ${cost} ${blockFor} ${attemptSpan}`,
       id,
       expiresAt,
       keepFor: cost > 0 ? per : undefined,
-      decode: verdict,
+      decode: (outcome) => answer(readVerdict(outcome, limit)),
     });
   }
 
@@ -40,7 +40,7 @@ export class RedisRates implements RateStore {
     void this.submit(key, per, { action: `fold ${per}`, id }, nothing);
   }
 
-  fail({ key, id, per, limit, blockFor }: RateRequest): Reply<Answer<boolean>> {
+  fail({ key, id, per, limit, blockFor = 0 }: RateRequest): Reply<Answer<boolean>> {
     return this.submit(key, per, { action: `fail ${per} ${limit} ${blockFor}`, id }, Boolean);
   }
 
@@ -92,10 +92,4 @@ export class RedisRates implements RateStore {
       decode,
     });
   }
-}
-
-function verdict(outcome: Outcome): Answer<RateVerdict> {
-  const [code, remaining, retryAfter, resetAfter] = outcome as number[];
-  const result = { allowed: code === Verdict.Allowed, remaining, retryAfter, resetAfter };
-  return answer(code === Verdict.Blocks ? { ...result, blocks: true } : result);
 }
