@@ -1,9 +1,75 @@
-import { Injectable, Logger } from '@nestjs/common';
-import { Idempotent, Locked, MemoryLockStore, Paced, RateLimited } from 'nestjs-locked';
-import { eventually, failureOf, gate, startContext, useRedis } from '../harness';
+import { Controller, Get, Injectable, Logger } from '@nestjs/common';
+import { Idempotent, Locked, LockService, MemoryLockStore, Paced, RateLimited } from 'nestjs-locked';
+import { eventually, failureOf, gate, send, startApp, startContext, useRedis } from '../harness';
 
 const redis = useRedis();
 const hourly = { limits: { calls: { limit: 1, per: '1h' } } };
+
+describe('@Paced', () => {
+  const limits = { tokens: { limit: 100, per: '1h' } };
+  @Injectable()
+  class Llm {
+    constructor(private readonly locks: LockService) {}
+    @Paced('llm:{0}', { limits, cost: (_model: string, tokens: number) => ({ tokens }), wait: 0 })
+    @RateLimited('model:{0}', { limit: 2, per: '1h' })
+    async ask(model: string, estimate: number, tokens = estimate) {
+      void this.locks.currentTurn().settle({ tokens });
+    }
+  }
+
+  it('takes its cost from the arguments, settles through `currentTurn`, and a refusal below costs nothing', async () => {
+    const { app, locks } = await startContext({ lock: redis.options, providers: [Llm] });
+    const llm = app.get(Llm);
+    await locks.rateLimit('model:big', { limit: 2, per: '1h', cost: 2 });
+    expect((await failureOf(llm.ask('big', 100))).key).toBe('model:big');
+    await locks.resetRateLimit('model:big', { per: '1h' });
+    await llm.ask('big', 100, 30);
+    await llm.ask('big', 70);
+    expect(await failureOf(llm.ask('big', 1))).toMatchObject({ code: 'LOCK_BUSY', key: 'llm:big' });
+    await llm.ask('small', 100);
+  });
+
+  it.each([
+    ['Locked', Locked('account')],
+    ['Idempotent', Idempotent('payment')],
+    ['Paced', Paced('shop', { concurrency: 1 })],
+  ])('fails start-up with `limits` above @%s, where a counted call could wait', async (name, below) => {
+    const start = (options) => {
+      @Injectable()
+      class Bank {
+        @Paced('bank', options)
+        @below
+        async pay() {}
+      }
+      return startContext({ providers: [Bank] });
+    };
+    await expect(start({ limits })).rejects.toThrow(`above @${name}, where a call could wait`);
+    await start({ concurrency: 2 });
+  });
+
+  it('frees the place in the queue of a client that leaves', async () => {
+    const finish = gate();
+    const ran = jest.fn(() => finish);
+    @Controller()
+    class Reports {
+      @Get()
+      @Paced('pdf', { concurrency: 1 })
+      async print() {
+        await ran();
+      }
+    }
+    const { http, connect, reaches } = await startApp({ lock: redis.options, controllers: [Reports] });
+    const first = send(http.get('/'));
+    await eventually(() => expect(ran).toHaveBeenCalled());
+    const second = connect('GET', '/');
+    await reaches('pace-places:pdf', 1, 1);
+    await second.leave();
+    await reaches('pace:pdf', 0);
+    finish.open();
+    await first;
+    expect(ran).toHaveBeenCalledTimes(1);
+  });
+});
 
 describe('a method does not start if its lock was lost while it waited', () => {
   async function start() {

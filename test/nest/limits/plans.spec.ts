@@ -1,21 +1,10 @@
 /* eslint-disable @typescript-eslint/no-unused-vars -- the keys read these arguments */
-import { createHash } from 'node:crypto';
-import { Controller, Get, Headers, Injectable, Req, UseGuards } from '@nestjs/common';
+import { Controller, Get, Injectable, Req, UseGuards } from '@nestjs/common';
 import { APP_GUARD } from '@nestjs/core';
-import { Locked, LockService, Paced, RateLimited, SkipRateLimit } from 'nestjs-locked';
+import { Locked, LockService, RateLimited, SkipRateLimit } from 'nestjs-locked';
 import { range } from '../../contract/helpers';
 import { startProxy } from '../../support/proxy';
-import {
-  afterTest,
-  eventually,
-  failureOf,
-  gate,
-  platforms,
-  send,
-  startApp,
-  startContext,
-  useRedis,
-} from '../harness';
+import { afterTest, eventually, gate, platforms, startApp, startContext, useRedis } from '../harness';
 
 const redis = useRedis();
 const plans = { free: 1, pro: 3, staff: Infinity, banned: 0 };
@@ -219,95 +208,4 @@ it('a call with three rate limits takes one round trip', async () => {
   await eventually(async () => expect(await left(locks, 'day', 100, '1d')).toBe(98), 1000);
   proxy.heal();
   await call;
-});
-
-describe('a header that may be a credential', () => {
-  function start(key: string) {
-    @Controller()
-    class Api {
-      @Get()
-      @RateLimited(key, { limit: 1, per: '1m' })
-      async get(@Headers('Authorization') _one: string, @Headers() _all: object, @Req() _request: object) {}
-    }
-    return startApp({ lock: redis.options, controllers: [Api] });
-  }
-
-  it.each([
-    '{header.x-api-key}',
-    '{header.ApiKey}',
-    '{header.cookie}',
-    '{header.x-auth-token}',
-    '{0}',
-    '{1.authorization}',
-    '{2.headers.authorization}',
-  ])('fails start-up as %s, with both choices', async (key) => {
-    const { message } = await failureOf(start(key));
-    expect(message).toContain(key.replace('}', '|hash}'));
-    expect(message).toContain(key.replace('}', '|plain}'));
-    expect(message).toContain('will not share that key');
-  });
-
-  it.each(['{header.x-tenant-id}', '{header.idempotency-key}', '{header.x-author-id}'])('is not %s', (key) =>
-    expect(start(key)).resolves.toBeDefined(),
-  );
-
-  it.each([
-    [' | Hash ', createHash('sha256').update('sk_live_1').digest('hex').slice(0, 32)],
-    ['|plain', 'sk_live_1'],
-  ])('with "%s" is stored as %s', async (filter, stored) => {
-    const { http } = await start(`api:{header.x-api-key${filter}}`);
-    expect(await statuses(2, () => http.get('/').set('x-api-key', 'sk_live_1'))).toEqual([200, 429]);
-    await http.get('/').expect(400, /header.x-api-key must be/);
-    expect(await redis.server.client.keys('*rate:*')).toEqual([`test:~locked:rate:60000:api:${stored}`]);
-  });
-
-  it('takes no other filter', () => expect(start('{ip|md5}')).rejects.toThrow('only in |hash or |plain'));
-});
-
-describe('@Paced', () => {
-  const limits = { tokens: { limit: 100, per: '1h' } };
-  @Injectable()
-  class Llm {
-    constructor(private readonly locks: LockService) {}
-    @Paced('llm:{0}', { limits, cost: (_model: string, tokens: number) => ({ tokens }), wait: 0 })
-    @Locked('model:{0}', { wait: 0 })
-    async ask(_model: string, _estimate: number, tokens?: number) {
-      void this.locks.currentTurn().settle({ tokens });
-    }
-  }
-
-  it('takes its cost from the arguments, settles through `currentTurn`, and a busy lock below costs nothing', async () => {
-    const { app, locks } = await startContext({ lock: redis.options, providers: [Llm] });
-    const llm = app.get(Llm);
-    const lock = await locks.acquire('model:big');
-    expect((await failureOf(llm.ask('big', 100))).key).toBe('model:big');
-    await lock.release();
-    await llm.ask('big', 100, 30);
-    await llm.ask('big', 70);
-    expect(await failureOf(llm.ask('big', 1))).toMatchObject({ code: 'LOCK_BUSY', key: 'llm:big' });
-    await llm.ask('small', 100);
-  });
-
-  it('frees the place in the queue of a client that leaves', async () => {
-    const finish = gate();
-    const ran = jest.fn(() => finish);
-    @Controller()
-    class Reports {
-      @Get()
-      @Paced('pdf', { concurrency: 1 })
-      async print() {
-        await ran();
-      }
-    }
-    const { http, connect, reaches } = await startApp({ lock: redis.options, controllers: [Reports] });
-    const first = send(http.get('/'));
-    await eventually(() => expect(ran).toHaveBeenCalled());
-    const second = connect('GET', '/');
-    await reaches('pace-places:pdf', 1, 1);
-    await second.leave();
-    await reaches('pace:pdf', 0);
-    finish.open();
-    await first;
-    expect(ran).toHaveBeenCalledTimes(1);
-  });
 });

@@ -3,7 +3,7 @@ import { pace } from '../../recipes/limits/pace.js';
 import { type Costs, PACE_WAIT, type PaceOptions, resolvePace } from '../../recipes/limits/pace-terms.js';
 import { decorate } from '../decorators/decorate.js';
 import type { AsyncMethodDecorator } from '../decorators/locked.decorator.js';
-import type { HostedMethod, Step } from '../decorators/policy.js';
+import { type HostedMethod, policiesOf, type Policy, type Step } from '../decorators/policy.js';
 import { drained } from '../decorators/return-value.js';
 import { defaultWait, isListener } from '../jobs/listeners.js';
 import { compileKey, type KeySource } from '../keys/key-template.js';
@@ -27,11 +27,24 @@ export function Paced<Args extends unknown[] = []>(
   key: KeySource<Args, string>,
   options: PacedOptions<Args>,
 ): AsyncMethodDecorator<Args> {
-  return decorate({
-    name: 'Paced',
-    prepare: (manager, method) => pacing(manager, method, key, options as PacedOptions<unknown[]>),
-    responses: { 409: 'The call did not get its turn in time', ...UNAVAILABLE },
-  });
+  const prepare = (manager: LockManager, method: HostedMethod): Step => {
+    const policies = policiesOf(method.handler);
+    if (options?.limits)
+      refuseWaits(policies.slice(policies.findIndex((each) => each.prepare === prepare) + 1));
+    return pacing(manager, method, key, options as PacedOptions<unknown[]>);
+  };
+  const responses = { 409: 'The call did not get its turn in time', ...UNAVAILABLE };
+  return decorate({ name: 'Paced', prepare, responses });
+}
+
+/** Calls that were counted in different windows, and then waited, could reach the provider in one. */
+function refuseWaits(below: readonly Policy[]): void {
+  const waiting = below.find(({ name }) => name !== 'RateLimited');
+  if (!waiting) return;
+  throw new TypeError(
+    `nestjs-locked: @Paced with \`limits\` is above @${waiting.name}, where a call could wait after it has been counted, ` +
+      "and so exceed the provider's limit. Put it lowest, and give `limits` to only one @Paced",
+  );
 }
 
 function pacing(
