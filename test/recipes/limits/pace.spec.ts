@@ -133,9 +133,32 @@ describe('work that returns a stream keeps its places until the stream ends', ()
     ["a stream of Node's", bytes, iterate],
     ['a web stream', web, iterate],
   ])('%s', async (_, work, read) => {
-    const reading = read(await locks.pace('llm', work, { concurrency: 1 }));
+    const reading = read(await locks.pace('llm', work, { concurrency: 1, ttl: 1000 }));
     expect(await finish(started({ concurrency: 1 }))).toBeGreaterThanOrEqual(5000);
     await reading;
+  });
+
+  it.each<[string, () => any]>([
+    ["a stream of Node's", () => new PassThrough()],
+    ['a web stream', () => new ReadableStream()],
+  ])('but %s that nobody reads frees them after one `ttl`, and its signal fires', async (_, make) => {
+    let signal: AbortSignal;
+    const work = (turn) => {
+      signal = turn.signal;
+      return make();
+    };
+    await locks.pace('llm', work, { concurrency: 1 });
+    expect(await finish(started({ concurrency: 1 }))).toBe(10_000);
+    expect(signal.aborted).toBe(true);
+  });
+
+  it('and a stream that is piped to a slow client keeps them, until that client leaves', async () => {
+    const client = new PassThrough();
+    const stream = await locks.pace('llm', () => new PassThrough(), { concurrency: 1 });
+    stream.pipe(client);
+    stream.write(Buffer.alloc(1 << 20));
+    setTimeout(() => client.destroy(), 25_000);
+    expect(await finish(started({ concurrency: 1 }))).toBe(30_000);
   });
 
   it('and each retry of an Observable waits for a turn of its own', async () => {

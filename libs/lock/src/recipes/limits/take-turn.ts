@@ -1,7 +1,7 @@
 // How a paced call gets its turn. It queues for a gate, which is a plain lock. Only the gate's holder collects places
 // and asks the windows, so calls start in order, heavy ones neither deadlock nor starve, and a long queue costs nothing.
 import { type Cancellation, either, fromSignal } from '../../core/cancellation.js';
-import { Alarm, now } from '../../core/clock.js';
+import { now, Sleeper } from '../../core/clock.js';
 import { isRefusal, LockBusyError, LockDeadlockError, LockUnavailableError } from '../../core/errors.js';
 import { channels } from '../../core/events.js';
 import type { HeldLock } from '../../core/held-lock.js';
@@ -82,14 +82,9 @@ class TurnWait {
 
   async run(): Promise<HeldTurn> {
     const { manager, key, terms } = this;
+    const label = `${terms.label} (queue)`;
     for (;;) {
-      const gate = await this.acquire(
-        [paceNames.gate(key)],
-        1,
-        `${terms.label} (queue)`,
-        this.caller,
-        this.gateEnd,
-      );
+      const gate = await this.acquire([paceNames.gate(key)], 1, label, this.caller, this.gateEnd);
       let places: HeldLock | undefined;
       try {
         const atGate = either(this.caller, gate.cancellation);
@@ -147,7 +142,11 @@ class TurnWait {
       if (manager.stopping && manager.heldLocks().length === 0) throw shuttingDown(key);
       // A running call may give back part of its estimate at any moment, so the windows are asked again soon.
       const recheck = refusing === counts[0] ? RECHECK : Math.min(RECHECK, refusing.rate.per / 50);
-      await rest(Math.min(retryAfter, recheck, this.timeLeft()), cancellation);
+      const sleeper = new Sleeper();
+      // A cancellation only wakes the call. Its next request then throws the reason.
+      const unwatch = cancellation.watch(() => sleeper.wake());
+      await sleeper.until(Math.min(now() + Math.min(retryAfter, recheck), this.end));
+      unwatch();
     }
   }
 
@@ -158,17 +157,4 @@ class TurnWait {
 
 function shuttingDown(key: string): Error {
   return new LockUnavailableError(key, new Error('the application is shutting down'));
-}
-
-/** Sleeps, but no longer once it is cancelled. The next request then throws the reason. */
-function rest(span: number, cancellation: Cancellation): Promise<void> {
-  return new Promise((resolve) => {
-    const wake = (): void => {
-      alarm.clear();
-      unwatch();
-      resolve();
-    };
-    const alarm = new Alarm(wake).in(span);
-    const unwatch = cancellation.watch(wake);
-  });
 }
