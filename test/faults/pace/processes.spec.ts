@@ -1,4 +1,5 @@
 // Paced calls in two processes, one of which may die.
+import { PassThrough } from 'node:stream';
 import { behindProxy, now, QUEUED, scenario, SLACK, sleep, TTL, until, World } from '../harness';
 
 async function two(world: World) {
@@ -46,23 +47,31 @@ scenario('a killed holder holds the rest up for one lease', ['single', 'cluster'
   expect((await next) - killedAt).toBeLessThan(TTL + SLACK);
 });
 
-// As in a lock's queue, the turn may pass to one more of a dead instance's waiters before they are all dropped.
-for (const [name, waiters, leases] of [
-  ['a killed waiter holds the rest up for one lease', 1, 1],
-  ['ten killed waiters hold the rest up for two leases at most', 10, 2],
+/** Long enough that a second lease cannot hide in `SLACK`. */
+const LONG_TTL = 4000;
+
+// The first waiter has the gate and two of its three places. The third comes free while it still passes for alive.
+for (const [name, waiters, freeAfter] of [
+  ['a killed waiter that has the gate and some of its places holds', 1, 0.75 * LONG_TTL],
+  ['ten killed waiters hold', 10, 0],
 ] as const)
-  scenario(name, ['single'], async (world) => {
+  scenario(`${name} the rest up for one lease`, ['single', 'cluster'], async (world) => {
     const { a, b, locks, reaches } = await two(world);
-    const options = { concurrency: 4, weight: 3 };
-    const running = await locks.acquire(`pace-places:${world.key}`, { ttl: '1m' });
+    const options = { concurrency: 4, weight: 3, ttl: LONG_TTL };
+    const running = await locks.pace(world.key, () => new PassThrough(), { ...options, weight: 2 });
     for (let call = 0; call < waiters; call++) await a.run(stay, world.key, options);
-    await reaches('pace', 1, waiters - 1);
-    const next = b.run(startTime, world.key, options);
+    await reaches('pace-places', 4, 1);
+    const next = b.run(startTime, world.key, { ...options, weight: 4 });
     await reaches('pace', 1, waiters);
+    // Just before a renewal, the gate's lease ends well before its instance's other waiters are taken for dead.
+    await until(
+      async () => (await locks.inspect(`pace:${world.key}`)).holders[0].expiresIn < 0.75 * LONG_TTL,
+    );
     await a.kill();
     const killedAt = now();
-    await running.release();
-    expect((await next) - killedAt).toBeLessThan(leases * TTL + SLACK);
+    await sleep(freeAfter);
+    running.destroy();
+    expect((await next) - killedAt).toBeLessThan(LONG_TTL + SLACK);
   });
 
 scenario(
