@@ -11,7 +11,7 @@ import type {
   LockState,
 } from '../../core/store.js';
 import { answer, failure, publicId, type Reply, type ClaimStatus, type Store } from '../../core/store.js';
-import { DEFAULT_WAIT, GRACE, NO_LEASE, OUT_OF_TOUCH, RETRY_SOON } from '../../core/time-limits.js';
+import { DEFAULT_WAIT, GRACE, OUT_OF_TOUCH, RETRY_SOON } from '../../core/time-limits.js';
 import { scanPage } from './cleanup/leftover-scan.js';
 import * as operations from './features/lock-operations.js';
 import { Monitor } from './monitor.js';
@@ -43,7 +43,6 @@ export class RedisStore implements Store, Context {
   private readonly monitor: Monitor;
   private readonly sweeper = new Sweeper(this, () => this.servers().some(({ expires }) => !expires));
   private topology: Topology | undefined;
-  private hasAskedForLease = false;
   private closed = false;
 
   constructor(
@@ -93,12 +92,7 @@ export class RedisStore implements Store, Context {
     return this.servers()[0]?.identity;
   }
 
-  leaseToAnnounce(): number {
-    return this.hasAskedForLease ? this.instance.longestLease() : NO_LEASE;
-  }
-
   submit<T>(operation: Operation<T>, deadline?: CallDeadline): Reply<T> {
-    if (operation.lease) this.hasAskedForLease = true;
     const send = (resolve: (answer: never) => void): void => {
       const server = this.topology?.route(operation.key);
       const pending = {

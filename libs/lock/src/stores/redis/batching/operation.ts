@@ -74,8 +74,6 @@ export interface Context {
   readonly settings: RedisSettings;
   /** Start-up is still waiting for Redis. */
   readonly starting: boolean;
-  /** How long a quiet period must wait for this instance, if it does not come back. */
-  leaseToAnnounce(): number;
   /** Sends an operation to whichever server has its key now. */
   submit<T>(operation: Operation<T>): Reply<T>;
   /** Puts back the turns of jobs, after a loss of data that may have been only a flush. */
