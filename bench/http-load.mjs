@@ -15,10 +15,10 @@ const post = (id) => {
 const KINDS = {
   get: { status: 200, request: (id) => `GET /orders/${id} HTTP/1.1\r\nHost: localhost\r\n\r\n` },
   first: { status: 201, request: post },
-  replay: { status: 201, request: post, keys: 256 },
+  replay: { status: 201, request: post, keysEach: 4 },
 };
 
-function drive(socket, end, result, { status, request, keys = Infinity }) {
+function drive(socket, end, result, { status, request }, keys) {
   return new Promise((resolve, reject) => {
     let id;
     let received;
@@ -54,7 +54,10 @@ export async function requestFor(seconds, port, connections, kind) {
     await Promise.all(sockets.map((socket) => once(socket, 'connect')));
     const result = { done: 0, gaveUp: 0 };
     const began = performance.now();
-    await Promise.all(sockets.map((socket) => drive(socket, began + seconds * 1000, result, KINDS[kind])));
+    const keys = connections * (KINDS[kind].keysEach ?? Infinity);
+    await Promise.all(
+      sockets.map((socket) => drive(socket, began + seconds * 1000, result, KINDS[kind], keys)),
+    );
     return { ...result, seconds: (performance.now() - began) / 1000 };
   } finally {
     for (const socket of sockets) socket.destroy();
