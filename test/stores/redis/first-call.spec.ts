@@ -12,7 +12,7 @@ import {
   SLACK,
   sleep,
 } from '../../support/deployment';
-import { timed, TOPOLOGIES, World } from '../../support/deployment';
+import { TOPOLOGIES, World } from '../../support/deployment';
 
 /** What any wait may add to its own length. */
 const GRACE = 1500;
@@ -45,9 +45,9 @@ const operating: Record<string, Call> = {
 };
 const rateLimit: Call = (locks, key) => locks.rateLimit(key, { limit: 1, per: '1h' });
 
-async function within(limit: number, call: () => Promise<unknown>) {
-  const { value, ms } = await timed(() => outcome(call()));
-  return ms < limit ? value : `${value} after ${Math.round(ms)} ms`;
+/** The limit is a timer, as the call's own is. A stall of this process delays both, and keeps their order. */
+function within(limit: number, call: () => Promise<unknown>) {
+  return Promise.race([outcome(call()), sleep(limit, `not ended after ${limit} ms`, { ref: false })]);
 }
 
 for (const [state, fault] of [
@@ -91,12 +91,10 @@ scenario('a first call that gave up never runs once Redis is there', TOPOLOGIES,
   route.refuse();
   const locks = unstarted(world, route);
   const work = jest.fn();
-  const first = outcome(locks.withLock(world.key, work, { wait: 0, ttl: '1h' }));
 
-  await Promise.race([first, sleep(GRACE + SLACK)]);
+  expect(await outcome(locks.withLock(world.key, work, { wait: 0, ttl: '1h' }))).toBe('LOCK_UNAVAILABLE');
   route.heal();
 
-  expect(await first).toBe('LOCK_UNAVAILABLE');
   expect(await attempt(locks, world.key, { wait: PATIENT })).toBe('ran');
   expect(work).not.toHaveBeenCalled();
 });

@@ -1,17 +1,18 @@
 // A NAT or a load balancer forgets idle connections and tells neither end. New connections work.
 import { LockService } from 'nestjs-locked';
-import {
-  allAre,
-  ALONE,
-  attempt,
-  DEFAULTS,
-  follow,
-  forAll,
-  hold,
-  outcome,
-  ownRoute,
-} from '../../support/deployment';
-import { scenario, SLACK, sleep, TOPOLOGIES } from '../../support/deployment';
+import { allAre, ALONE, attempt, DEFAULTS, follow, hold, outcome, ownRoute } from '../../support/deployment';
+import { SLACK, sleep, TOPOLOGIES, World } from '../../support/deployment';
+
+/**
+ * A call with no `wait` has just over a second to connect again. Dozens of services that did so together, in this one
+ * process, would use that up on a busy machine. So these tests, and the calls in each, run one at a time.
+ */
+function inTurn(name: string, body: (world: World) => Promise<void>) {
+  it.each(TOPOLOGIES)(`${name} (%s)`, async (kind) => {
+    const world = new World(kind);
+    await body(world).finally(() => world.end());
+  });
+}
 
 const links = (route) => route.proxies.flatMap((proxy) => [...proxy.links]);
 
@@ -37,26 +38,24 @@ const recipes: Record<string, Call> = {
 };
 
 for (const [how, forget] of Object.entries(faults)) {
-  scenario(
-    `the first call succeeds after the connections were forgotten ${how}`,
-    TOPOLOGIES,
-    async (world) => {
-      const calls = world.kind === 'quorum' ? locking : { ...locking, ...recipes };
+  inTurn(`the first call succeeds after the connections were forgotten ${how}`, async (world) => {
+    const calls = world.kind === 'quorum' ? locking : { ...locking, ...recipes };
 
-      const outcomes = await forAll(calls, async (call, name) => {
-        const route = await ownRoute(world);
-        const locks = await world.service(route, DEFAULTS);
-        await world.granting(locks);
-        forget(route);
-        return outcome(call(locks, `${world.key}:${name}`));
-      });
+    const outcomes = {};
+    for (const [name, call] of Object.entries(calls)) {
+      const route = await ownRoute(world);
+      const locks = await world.service(route, DEFAULTS);
+      await world.granting(locks);
+      forget(route);
+      outcomes[name] = await outcome(call(locks, `${world.key}:${name}`));
+      await locks.close();
+    }
 
-      expect(outcomes).toEqual(allAre(calls, true));
-    },
-  );
+    expect(outcomes).toEqual(allAre(calls, true));
+  });
 }
 
-scenario('a process that thaws to forgotten connections gets its first lock', TOPOLOGIES, async (world) => {
+inTurn('a process that thaws to forgotten connections gets its first lock', async (world) => {
   const route = await ownRoute(world);
   const instance = await world.instance(route, DEFAULTS);
   const take = ({ locks }, key, wait) => locks.withLock(key, () => 'ran', { wait });
@@ -71,20 +70,16 @@ scenario('a process that thaws to forgotten connections gets its first lock', TO
   expect(await call).toBe('ran');
 });
 
-scenario(
-  'a holder and a waiter carry on after their connections were forgotten',
-  TOPOLOGIES,
-  async (world) => {
-    const { a, b, routeA, routeB } = await world.pair(await world.shared(), DEFAULTS);
-    const holder = await hold(a, world.key);
-    const next = follow(b, holder);
-    await world.queued(a);
+inTurn('a holder and a waiter carry on after their connections were forgotten', async (world) => {
+  const { a, b, routeA, routeB } = await world.pair(await world.shared(), DEFAULTS);
+  const holder = await hold(a, world.key);
+  const next = follow(b, holder);
+  await world.queued(a);
 
-    for (const route of [routeA, routeB]) faults['in silence'](route);
+  for (const route of [routeA, routeB]) faults['in silence'](route);
 
-    const answers = await Promise.all([outcome(holder.lock.extend()), attempt(b, world.key)]);
-    expect(answers).toEqual([undefined, 'LOCK_BUSY']);
-    expect(await holder.finish()).toBe('done');
-    expect(await next).toBe(ALONE);
-  },
-);
+  const answers = await Promise.all([outcome(holder.lock.extend()), attempt(b, world.key)]);
+  expect(answers).toEqual([undefined, 'LOCK_BUSY']);
+  expect(await holder.finish()).toBe('done');
+  expect(await next).toBe(ALONE);
+});
