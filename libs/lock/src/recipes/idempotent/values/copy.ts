@@ -90,7 +90,7 @@ export class Copier {
       getters[name] = this.copyOf(Reflect.get(instance, name));
     this.flattened.push([standIn, marks?.exposure ?? UNMARKED, getters]);
 
-    const members = [...Object.keys(instance), ...gettersOf(instance)];
+    const members = [...Object.getOwnPropertyNames(instance), ...gettersOf(instance)];
     this.requireUnread(
       instance,
       members.filter((name) => Reflect.get(standIn, name) === undefined && !(name in getters)),

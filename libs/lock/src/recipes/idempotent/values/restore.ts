@@ -8,6 +8,7 @@ import { isAtom, isObject, setField, Uncopyable } from './shapes.js';
 
 export function restore({ value, instances = [], flattened = [] }: Copy, classes: Classes): unknown {
   const makings = new Map(instances.map(([standIn, name, making]) => [standIn, { name, making }]));
+  const flat = new Map(flattened.map(([standIn, exposure, getters]) => [standIn, { exposure, getters }]));
   const done = new Map<object, unknown>();
 
   function revive(part: unknown): unknown {
@@ -18,19 +19,17 @@ export function restore({ value, instances = [], flattened = [] }: Copy, classes
     if (types.isSet(part)) return new Set([...part].map(revive));
     if (done.has(part)) return done.get(part);
     done.set(part, part);
-    if (!Array.isArray(part)) Object.setPrototypeOf(part, Object.prototype);
+    const { exposure, getters = {} } = flat.get(part) ?? {};
+    if (!Array.isArray(part))
+      Object.setPrototypeOf(part, exposure ? standInPrototype(exposure) : Object.prototype);
     for (const [name, each] of Object.entries(part)) setField(part, name, revive(each));
+    for (const [name, each] of Object.entries(getters)) setField(part, name, revive(each), false);
     const instance = makings.get(part);
     if (instance) done.set(part, make(entryNamed(instance.name, classes), instance.making, part));
     return done.get(part);
   }
 
-  const restored = revive(value);
-  for (const [standIn, exposure, getters] of flattened) {
-    Object.setPrototypeOf(standIn, standInPrototype(exposure));
-    for (const [name, each] of Object.entries(getters)) setField(standIn, name, revive(each), false);
-  }
-  return restored;
+  return revive(value);
 }
 
 function entryNamed(name: string, { listed, builtIns }: Classes): TypeEntry {
