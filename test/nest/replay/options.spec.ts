@@ -17,37 +17,15 @@ import {
 import { DocumentBuilder, SwaggerModule } from '@nestjs/swagger';
 import { Idempotent, Locked, RateLimited } from 'nestjs-locked';
 import { catchError, of, retry, throwError } from 'rxjs';
-import {
-  eventually,
-  failureOf,
-  gate,
-  logged,
-  platforms,
-  send,
-  startApp,
-  startContext,
-  useRedis,
-} from '../harness';
+import { failureOf, gate, logged, platforms, send, startApp, startContext, useRedis } from '../harness';
 import { signIn, storedResults } from './helpers';
+import { during, REPLAYED, runs, startApi, work, workStarted } from './work';
 
 const redis = useRedis();
 const KEY = 'pay:{user.id}:{header.idempotency-key}';
-const REPLAYED = 'idempotent-replayed';
 
-let runs: number;
-let during: () => unknown;
 let outcomes: any[];
-beforeEach(() => {
-  runs = 0;
-  during = () => {};
-  outcomes = [];
-});
-
-async function work() {
-  const run = ++runs;
-  await during();
-  return { run };
-}
+beforeEach(() => void (outcomes = []));
 
 const failWith = (status: number) => () => Promise.reject(new HttpException(`run ${runs}`, status));
 
@@ -144,14 +122,8 @@ class Orders {
 }
 
 describe.each(platforms)('on %s', (platform) => {
-  async function start() {
-    const started = await startApp({ platform, lock: redis.options, controllers: [Routes, Orders] });
-    const call = (method: string, path: string, key: string | null = 'k') => {
-      const request = started.http[method](path).set('Authorization', 'ann');
-      return key === null ? request : request.set('Idempotency-Key', key);
-    };
-    return { ...started, call, post: (path: string, key?: string | null) => call('post', path, key) };
-  }
+  const start = () =>
+    startApi({ platform, lock: redis.options, controllers: [Routes, Orders] }, { Authorization: 'ann' });
 
   describe('`optional`', () => {
     it('runs each request that has no key or an empty one, and stores nothing for it', async () => {
@@ -184,9 +156,9 @@ describe.each(platforms)('on %s', (platform) => {
     it('replays an error that it keeps, byte for byte, also to a duplicate that waited', async () => {
       const [a, b] = [await start(), await start()];
       const decline = gate();
-      during = () => decline.then(failWith(402));
+      during(() => decline.then(failWith(402)));
       const first = send(a.post('/kept'));
-      await eventually(() => expect(runs).toBe(1));
+      await workStarted();
       const duplicates = [a, b].map(({ post }) => send(post('/kept').expect(402).expect(REPLAYED, 'true')));
       decline.open();
       for (const duplicate of duplicates) expect((await duplicate).text).toBe((await first).text);
@@ -196,7 +168,7 @@ describe.each(platforms)('on %s', (platform) => {
 
     it('runs again after an error that it does not keep, and is given the value and status', async () => {
       const { post } = await start();
-      during = () => (runs === 1 ? Promise.reject(new Error('The database is away')) : undefined);
+      during(() => (runs === 1 ? Promise.reject(new Error('The database is away')) : undefined));
       await post('/kept').expect(500);
       await post('/kept').expect(201, { run: 2 });
       await post('/kept').expect(201, { run: 2 });
@@ -208,7 +180,7 @@ describe.each(platforms)('on %s', (platform) => {
 
     it('judges an error by the status that was sent', async () => {
       const { post } = await start();
-      during = () => Promise.reject(new Error('Declined'));
+      during(() => Promise.reject(new Error('Declined')));
       const { text } = await post('/mapped').expect(402);
       await post('/mapped').expect(402, text).expect(REPLAYED, 'true');
       expect(runs).toBe(1);
@@ -216,9 +188,9 @@ describe.each(platforms)('on %s', (platform) => {
 
     it("lets an interceptor's second try run after an error that it does not keep, and after no other", async () => {
       const { post } = await start();
-      during = () => runs === 1 && failWith(503)();
+      during(() => runs === 1 && failWith(503)());
       for (const _ of [1, 2]) await post('/retried').expect(201, { run: 2 });
-      during = failWith(402);
+      during(failWith(402));
       for (const _ of [1, 2]) await post('/retried', 'other').expect(402, /run 3/);
     });
 
@@ -231,7 +203,7 @@ describe.each(platforms)('on %s', (platform) => {
 
     it('keeps the error of a handler that has @Res()', async () => {
       const { post } = await start();
-      during = failWith(402);
+      during(failWith(402));
       const { text } = await post('/own-throws').expect(402);
       await post('/own-throws').expect(402, text);
       expect(runs).toBe(1);

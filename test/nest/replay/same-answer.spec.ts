@@ -6,36 +6,13 @@ import { ClientProxyFactory, MessagePattern, Payload, Transport } from '@nestjs/
 import { Idempotent } from 'nestjs-locked';
 import { defer, lastValueFrom, map, Observable, of, toArray } from 'rxjs';
 import { host, reservePort } from '../../support/ports';
-import {
-  afterTest,
-  complaints,
-  eventually,
-  gate,
-  logger,
-  moduleOf,
-  platforms,
-  send,
-  startApp,
-  useRedis,
-} from '../harness';
+import { afterTest, complaints, logger, moduleOf, platforms, send, useRedis } from '../harness';
 import { signIn } from './helpers';
+import { holdWork, runs, startApi, work, workStarted } from './work';
 
 const redis = useRedis();
 const KEY = 'pay:{user.id}:{header.idempotency-key}';
 const HEADERS = { link: '</orders/7>; rel="up"', 'content-location': '/payments/1', vary: 'Accept-Language' };
-
-let runs: number;
-let during: () => unknown;
-beforeEach(() => {
-  runs = 0;
-  during = () => {};
-});
-
-async function work() {
-  const run = ++runs;
-  await during();
-  return { run };
-}
 
 @Controller()
 @UseGuards(signIn)
@@ -84,20 +61,15 @@ class Routes {
   }
 }
 
-async function instance(platform: (typeof platforms)[number], setup?: (app) => unknown) {
-  const started = await startApp({ platform, lock: redis.options, controllers: [Routes], setup });
-  const post = (path: string) =>
-    started.http.post(path).set({ Authorization: 'ann', 'Idempotency-Key': 'k' });
-  return { ...started, post };
-}
+const instance = (platform: (typeof platforms)[number], setup?: (app) => unknown) =>
+  startApi({ platform, lock: redis.options, controllers: [Routes], setup }, { Authorization: 'ann' });
 
 describe.each(platforms)('on %s', (platform) => {
   it('a route that returns an Observable gives its first result to a client that left and came back', async () => {
     const { connect, http } = await instance(platform);
-    const finish = gate();
-    during = () => finish;
+    const finish = holdWork();
     const first = connect('POST', '/observable', { id: 7 });
-    await eventually(() => expect(runs).toBe(1));
+    await workStarted();
     await first.leave();
     finish.open();
     await http.post('/observable').send({ id: 7 }).expect(201, { run: 1 });
@@ -144,10 +116,9 @@ describe.each(platforms)('on %s', (platform) => {
 
   it('a duplicate that may not wait is told to come back in a second', async () => {
     const [a, b] = [await instance(platform), await instance(platform)];
-    const finish = gate();
-    during = () => finish;
+    const finish = holdWork();
     const first = send(a.post('/hasty').expect(201));
-    await eventually(() => expect(runs).toBe(1));
+    await workStarted();
     for (const { post } of [a, b]) await post('/hasty').expect(409).expect('Retry-After', '1');
     finish.open();
     await first;
@@ -169,13 +140,13 @@ describe('a message handler that emits 1, 2, 3', () => {
     @MessagePattern('declared')
     @Idempotent('count:{payload}')
     declared(@Payload() _id: string): Observable<number> {
-      runs++;
+      void work();
       return of(1, 2, 3);
     }
     @MessagePattern('promised')
     @Idempotent('count:{payload}')
     async promised(@Payload() _id: string) {
-      runs++;
+      void work();
       return of(1, 2, 3);
     }
   }
