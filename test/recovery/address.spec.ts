@@ -4,7 +4,7 @@ import { ALONE, attempt, contend, follow, hold, PATIENT, scenario, until, World 
 import { startHaproxy } from '../support/haproxy';
 import { host } from '../support/ports';
 import { startProxy } from '../support/proxy';
-import { follow as replicate, startRoute } from '../support/servers';
+import { follow as replicate, startRedis, startRoute } from '../support/servers';
 import { newsSpread } from './losses';
 
 /** Short enough to end on the new primary long before the Sentinels demote the old one. */
@@ -205,6 +205,35 @@ for (const instances of ['the same instances', 'instances that were deployed mea
     },
   );
 }
+
+scenario(
+  'Sentinels that are pointed at another Redis and back let no second holder in',
+  ['sentinel'],
+  async (world) => {
+    const group = await world.start({ downAfter: 60_000 });
+    const [first] = await world.homes(group);
+    const second: any = world.own(await startRedis());
+    const tell = (...command) =>
+      Promise.all(group.sentinels.map(({ client }) => client.call('SENTINEL', ...command)));
+    const pointAt = async (port: number) => {
+      await tell('REMOVE', 'locks');
+      await tell('MONITOR', 'locks', host, port, 2);
+    };
+    const earlier = await world.service(group);
+    await world.granting(earlier);
+    await earlier.close();
+    await pointAt(second.port);
+    // These two have never been on the first server.
+    const { a, b, routeA } = await world.pair(group, { ttl: 10_000 });
+    const holder = await hold(a, world.key);
+    await newsSpread();
+
+    routeA.to(first).refuse();
+    await pointAt(first.peerPort);
+
+    expect(await follow(b, holder)).toBe(ALONE);
+  },
+);
 
 scenario(
   'a server that is demoted and promoted again is not believed, even without INFO',

@@ -164,7 +164,7 @@ export class HeartbeatSender {
    * server and back. The stored epoch then knows nothing of the locks that were granted meanwhile.
    */
   private isOutdated({ id, beganAt }: StoredEpoch, last: ServerState | undefined): boolean {
-    if (this.placement.roster.hasLeft(id)) return true;
+    if (this.placement.roster.isPast(id, beganAt)) return true;
     // A true successor may have begun a little before the last heartbeat to the former primary.
     return last !== undefined && id !== last.epoch.id && beganAt < last.sentAt - QUIET_MIN;
   }

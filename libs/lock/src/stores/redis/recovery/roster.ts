@@ -3,9 +3,6 @@ import { now } from '../../../core/clock.js';
 import { OUT_OF_TOUCH } from '../../../core/time-limits.js';
 import type { Announcement, HeartbeatReply, Members, Memory } from './heartbeat.js';
 
-/** How many of the epochs that it has left an instance remembers. */
-const LEFT_MAX = 100;
-
 /** This instance's copy of a server's roster. It outlasts the server, so that a successor can be told whom to wait for. */
 export class Roster {
   private everRead = false;
@@ -20,8 +17,9 @@ export class Roster {
   private copied = { epoch: '', version: 0 };
   private fleetLongest = 0;
   private wholeAt: number | undefined;
-  /** The ids of the epochs that this instance has left, oldest first. */
-  private left: string[] = [];
+  /** The local time at which the epoch of that copy began, or a little before. */
+  private epochBeganAt = -Infinity;
+  private abandonedEpoch = '';
   /** What has been announced since the roster was last read, and when. */
   private readonly announced = new Map<string, { longest: number; at: number }>();
 
@@ -29,7 +27,6 @@ export class Roster {
   static union(rosters: Roster[]): Roster {
     const all = new Roster();
     all.unsure = rosters.length > 0 && rosters.every(({ unsure }) => unsure);
-    all.left = [...new Set(rosters.flatMap(({ left }) => left))].slice(-LEFT_MAX);
     for (const roster of rosters) {
       all.everRead ||= roster.everRead;
       all.fleetLongest = Math.max(all.fleetLongest, roster.fleetLongest);
@@ -63,14 +60,14 @@ export class Roster {
     return epoch === this.copied.epoch ? this.copied.version : 0;
   }
 
-  hasLeft(epoch: string): boolean {
-    return this.left.includes(epoch);
+  /** Whether this instance has moved on from that epoch, which began at that local time, or from a later one. */
+  isPast(epoch: string, beganAt: number): boolean {
+    return epoch === this.copied.epoch ? epoch === this.abandonedEpoch : beganAt < this.epochBeganAt;
   }
 
   /** Locks may be granted elsewhere from now on, so the present epoch must never be believed again. */
   leaveEpoch(): void {
-    const { epoch } = this.copied;
-    if (epoch && !this.hasLeft(epoch)) this.left = [...this.left, epoch].slice(-LEFT_MAX);
+    this.abandonedEpoch = this.copied.epoch;
   }
 
   mayHaveMissedJoins(): void {
@@ -100,7 +97,7 @@ export class Roster {
 
   /** Takes the reply to a heartbeat that was sent at the local time `sentAt`. */
   update({ members, idleMembers, longest, epoch, now: serverTime }: HeartbeatReply, sentAt: number): void {
-    if (epoch.id !== this.copied.epoch) this.leaveEpoch();
+    this.epochBeganAt = sentAt - (serverTime - epoch.since);
     if (!epoch.quiet) this.wholeAt = serverTime;
     if (members) {
       this.members = members;
