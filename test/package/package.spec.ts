@@ -23,7 +23,7 @@ async function newRedis() {
   return redis;
 }
 
-/** Two instances of the project's application contend: one was given a URL, the other its own client. */
+/** Two instances of the project's application contend: one has a URL, the other its own client and an interceptor. */
 async function expectToLock(project, nodeVersion = process.versions.node.split('.')[0]) {
   const redis = await newRedis();
   const locks = new LockService({ redis: redis.url });
@@ -48,7 +48,7 @@ async function expectToLock(project, nodeVersion = process.versions.node.split('
   await until(async () => (await locks.inspect('order:7')).waiting === 1, 'the refund to queue');
   await request(a.url).post('/finish').expect(201);
   expect((await payment).body).toEqual({ id: 7, key: 'order:7' });
-  expect((await refund).body).toEqual({ id: 7 });
+  expect((await refund).body).toEqual({ id: 7, holdersAtCommit: 1 });
 
   await request(a.url)
     .get('/limited')

@@ -1,10 +1,10 @@
 // A transaction that the library cannot see. It only knows that there is code around a decorated method.
-import { Controller, Param, Post, Req, UseInterceptors } from '@nestjs/common';
+import { Controller, Param, Post, Req, RequestTimeoutException, UseInterceptors } from '@nestjs/common';
 import { Idempotent, Locked } from 'nestjs-locked';
 import { Pool } from 'pg';
-import { from, lastValueFrom } from 'rxjs';
+import { from, lastValueFrom, race, tap } from 'rxjs';
 import { range } from '../contract/helpers';
-import { send } from '../nest/harness';
+import { gate, send } from '../nest/harness';
 import { stack } from '../support/stack';
 import { FAIL_AT_COMMIT, WAIT_AT_COMMIT } from './support/database';
 import { useServers } from './support/harness';
@@ -33,13 +33,19 @@ describe("an interceptor of the user's own that commits with pg", () => {
   };
 
   const places = {
-    'on the method': { onMethod: [UseInterceptors(committing)] },
-    'on the class': { onClass: [committing] },
-    'on the application': { setup: (app) => app.useGlobalInterceptors(committing) },
+    'on the method': (all) => ({ onMethod: [UseInterceptors(...all)] }),
+    'on the class': (all) => ({ onClass: all }),
+    'on the application': (all) => ({ setup: (app) => app.useGlobalInterceptors(...all) }),
   };
 
-  describe.each(Object.entries<any>(places))('%s', (_, { onMethod = [], onClass = [], setup }) => {
-    async function startRoute(ours: unknown, lastStatement = 'SELECT') {
+  describe.each(Object.entries<any>(places))('%s', (_, place) => {
+    async function startRoute(
+      ours: unknown,
+      lastStatement = 'SELECT',
+      interceptors: object[] = [committing],
+      afterWrite: () => unknown = () => {},
+    ) {
+      const { onMethod = [], onClass = [], setup } = place(interceptors);
       @Controller()
       @UseInterceptors(...onClass)
       class Wallets {
@@ -49,6 +55,7 @@ describe("an interceptor of the user's own that commits with pg", () => {
           const { rows } = await db.query('SELECT balance FROM wallets WHERE id = $1', [id]);
           await db.query('UPDATE wallets SET balance = $2 WHERE id = $1', [id, rows[0].balance - 1]);
           await db.query(lastStatement);
+          await afterWrite();
         }
       }
       const started = await start({ controllers: [Wallets], setup });
@@ -98,6 +105,48 @@ describe("an interceptor of the user's own that commits with pg", () => {
         FAIL_AT_COMMIT,
       );
       expect([await debit(), await debit(), await debits()]).toEqual([500, 410, 0]);
+    });
+
+    describe('and a timeout that answers during the work', () => {
+      const logging = { intercept: (_, next) => next.handle().pipe(tap({ error: () => {} })) };
+
+      /** Gives a route whose first call has written, has been answered with 408, and goes on at `mayReturn`. */
+      async function timedOut(ours: unknown, order: (timeout: object) => object[], lastStatement?: string) {
+        const [written, mayReturn] = [gate(), gate()];
+        const timeUp = () => written.then(() => Promise.reject(new RequestTimeoutException()));
+        const intercept = jest.fn((_, next) => next.handle());
+        intercept.mockImplementationOnce((_, next) => race(next.handle(), timeUp()));
+        const slow = () => (written.open(), mayReturn);
+        const route = await startRoute(ours, lastStatement, order({ intercept }), slow);
+        expect(await route.debit()).toBe(408);
+        return { ...route, mayReturn };
+      }
+
+      it('outside the transaction: the lock lasts until the COMMIT has been answered', async () => {
+        const ours = Locked('wallet:{param.id}');
+        const route = await timedOut(ours, (timeout) => [timeout, committing], WAIT_AT_COMMIT);
+        await servers.database.withBarrier(async (reached) => {
+          route.mayReturn.open();
+          await reached(1);
+          expect(await route.rivalEnters()).toBe(false);
+        });
+      });
+
+      it('outside the transaction: the retry gets the committed result, also with a logger around both', async () => {
+        const route = await timedOut(Idempotent('pay:{param.id}'), (timeout) => [
+          logging,
+          timeout,
+          committing,
+        ]);
+        route.mayReturn.open();
+        expect([await route.debit(), await route.debits()]).toEqual([201, 1]);
+      });
+
+      it('inside the transaction: what was rolled back is not replayed as a success', async () => {
+        const route = await timedOut(Idempotent('pay:{param.id}'), (timeout) => [committing, timeout]);
+        route.mayReturn.open();
+        expect([await route.debit(), await route.debits()]).toEqual([410, 0]);
+      });
     });
   });
 });

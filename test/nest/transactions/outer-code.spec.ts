@@ -525,24 +525,26 @@ it('an application with no global interceptor gets none from us', async () => {
   expect(await isIntercepted(() => {})).toBe(false);
 });
 
-it("a lock lasts until an interceptor's commit, although a timeout around that has answered", async () => {
+it("on a microservice, a lock lasts until a global interceptor's commit, although a timeout has answered", async () => {
   const [working, finish, committing, mayCommit] = [gate(), gate(), gate(), gate()];
   during = () => (working.open(), finish);
   commit = () => (committing.open(), mayCommit);
   @Controller()
   class Wallets {
-    @Post()
-    @UseInterceptors({ intercept: (_, next) => race(next.handle(), working.then(refuse)) }, transaction)
+    @MessagePattern('debit')
     @Locked('wallet')
     async debit() {
       return work();
     }
   }
-  const { http, isFree, reaches } = await startApp({ controllers: [Wallets] });
-  await http.post('/').expect(500);
+  const timeout = { intercept: (_, next) => race(next.handle(), working.then(refuse)) };
+  const setup = (app) => app.useGlobalInterceptors(timeout, transaction);
+  const { ask, locks } = await startMicroservice({ controllers: [Wallets], setup });
+  const holders = async () => (await locks.inspect('wallet')).holders.length;
+  await failureOf(ask('debit'));
   finish.open();
   await committing;
-  expect(await isFree('wallet')).toBe(false);
+  expect(await holders()).toBe(1);
   mayCommit.open();
-  await reaches('wallet', 0);
+  await eventually(async () => expect(await holders()).toBe(0));
 });

@@ -4,12 +4,20 @@ import { Controller, Get, Module, Param, ParseIntPipe, Post } from '@nestjs/comm
 import { NestFactory } from '@nestjs/core';
 import { Redis } from 'ioredis';
 import { Locked, LockModule, LockService, RateLimited } from 'nestjs-locked';
+import { concatMap } from 'rxjs';
 
 @Controller()
 class OrdersController {
   private finish = () => {};
 
   constructor(private readonly locks: LockService) {}
+
+  /** The first route that Nest builds, so the global interceptors must be watched by then. */
+  @Post('orders/:id/refund')
+  @Locked((id: number) => `order:${id}`, { wait: '30s' })
+  async refund(@Param('id', ParseIntPipe) id: number) {
+    return { id };
+  }
 
   /** Holds its lock until POST /finish. */
   @Post('orders/:id/pay')
@@ -22,12 +30,6 @@ class OrdersController {
   @Post('finish')
   finishPayment() {
     this.finish();
-  }
-
-  @Post('orders/:id/refund')
-  @Locked((id: number) => `order:${id}`, { wait: '30s' })
-  async refund(@Param('id', ParseIntPipe) id: number) {
-    return { id };
   }
 
   @Get('limited')
@@ -45,6 +47,11 @@ class AppModule {}
 
 async function main() {
   const app = await NestFactory.create(AppModule, { logger: ['warn', 'error'] });
+  if (client) {
+    const holders = async () => (await app.get(LockService).inspect('order:7')).holders.length;
+    const commit = async (value: object) => ({ ...value, holdersAtCommit: await holders() });
+    app.useGlobalInterceptors({ intercept: (_, next) => next.handle().pipe(concatMap(commit)) });
+  }
   await app.listen(0, '127.0.0.1');
   process.once('disconnect', () => app.close().then(() => client?.disconnect()));
   process.send!(await app.getUrl());

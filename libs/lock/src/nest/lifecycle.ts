@@ -42,7 +42,6 @@ export class LockLifecycle implements OnModuleInit, BeforeApplicationShutdown, O
       );
     }
     this.own = own;
-    config.addGlobalGuard(noteContext);
     // Here, because Nest reads the routes, and Swagger makes its document, before any hook runs.
     const controllers = [...modules.values()].flatMap(({ controllers }) => classesOf(controllers));
     const all = [...controllers, ...[...modules.values()].flatMap(({ providers }) => classesOf(providers))];
@@ -55,7 +54,15 @@ export class LockLifecycle implements OnModuleInit, BeforeApplicationShutdown, O
       for (const name of new MetadataScanner().getAllMethodNames(prototype))
         documentResponses(Reflect.get(prototype, name) as object);
     }
-    if (manager !== MOCKED) watchInterceptors(manager, all, config);
+    const watchGlobalInterceptors = manager === MOCKED ? undefined : watchInterceptors(manager, all, config);
+    config.addGlobalGuard({
+      // No hook runs between `app.useGlobalInterceptors()` and the building of the handlers. But Nest reads each
+      // handler's guards before its interceptors, so this getter runs in time.
+      get canActivate() {
+        watchGlobalInterceptors?.();
+        return noteContext.canActivate;
+      },
+    });
   }
 
   /** Checks the decorators, and serves `useFactory` and `useValue`, which get no injection. */

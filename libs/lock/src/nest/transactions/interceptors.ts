@@ -33,14 +33,14 @@ class CommitInterceptor {
   };
 }
 
-/** Call it before Nest reads them. */
+/** Watches the interceptors of `types`, before Nest reads them. Gives a function that does so for the global ones. */
 export function watchInterceptors(
   manager: LockManager,
   types: { prototype: object }[],
   config: ApplicationConfig,
-): void {
+): (() => void) | undefined {
   const concerned = types.filter(({ prototype }) => awaitCommit(classPolicies(prototype)));
-  if (concerned.length === 0) return;
+  if (concerned.length === 0) return undefined;
   const ours = new CommitInterceptor(manager);
   for (const type of concerned) {
     const methods = new MetadataScanner()
@@ -48,17 +48,25 @@ export function watchInterceptors(
       .map((name) => Reflect.get(type.prototype, name) as object)
       .filter((method) => awaitCommit(policiesOf(method)));
     for (const target of [type, ...methods]) {
-      const others = interceptorsOf(target).filter((each) => !(each instanceof CommitInterceptor));
-      // Before each, or a timeout would end the watch on a transaction inside it.
-      const watched = others.flatMap((each) => (isLockInterceptor(each) ? [each] : [ours, each]));
-      if (watched.length > others.length) setInterceptors(target, watched);
+      const watched = withWatchers(interceptorsOf(target), ours);
+      if (watched.includes(ours)) setInterceptors(target, watched);
     }
   }
-  // Any interceptor slows every route. So ours has no `intercept`, and Nest skips it, unless another is added.
-  config.addGlobalInterceptor({
-    get intercept() {
-      const others = config.getGlobalInterceptors().length - 1 + config.getGlobalRequestInterceptors().length;
-      return others > 0 ? ours.intercept : undefined;
-    },
-  } as NestInterceptor);
+
+  let knownLength = -1;
+  return () => {
+    const globals = config.getGlobalInterceptors();
+    if (globals.length === knownLength) return;
+    globals.push(...withWatchers(globals.splice(0), ours));
+    // Nest puts the request-scoped ones after these.
+    if (config.getGlobalRequestInterceptors().length > 0) globals.push(ours);
+    knownLength = globals.length;
+  };
+}
+
+/** Ours goes before each of the others, or a timeout would end the watch on a transaction inside it. */
+function withWatchers<T>(interceptors: readonly T[], ours: CommitInterceptor): (T | CommitInterceptor)[] {
+  return interceptors
+    .filter((each) => !(each instanceof CommitInterceptor))
+    .flatMap((each) => (isLockInterceptor(each) ? [each] : [ours, each]));
 }

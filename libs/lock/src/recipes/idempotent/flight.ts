@@ -37,12 +37,12 @@ export class Flight {
       if (own !== transaction) void transaction.ended.then((outcome) => own.end(outcome));
       this.outcomes.set(transaction, own);
     }
+    const layers = transactions.filter(({ outerCode }) => outerCode);
+    for (const layer of layers) void layer.ended.then(() => this.allowForTimeout(layer, layers));
   }
 
   /** The work has returned. Gives the transactions that can still undo it, outermost first. */
   workReturned(pending: () => StoredResult): Transaction[] {
-    // Outer code that ended during the work was a timeout. The work is done all the same, and the retry needs it.
-    this.leave([...this.outcomes.keys()].filter(({ outerCode, open }) => outerCode && !open));
     this.hasReturned = true;
     this.outlived = [...this.outcomes.keys()].some(({ open }) => !open);
     this.announceReturn(pending);
@@ -78,6 +78,18 @@ export class Flight {
       if ((await own.ended) !== 'committed') break;
     }
     return this.result;
+  }
+
+  /**
+   * Outer code that ends before the code inside it is a timeout. The work goes on, and the retry needs its result.
+   * So the result no longer waits for the timeout, nor for outer code that passes its error on at once, as a logger does.
+   * Outer code that first waits for something may be rolling back, and its failure still counts.
+   */
+  private allowForTimeout(ended: Transaction, layers: readonly Transaction[]): void {
+    const inside = layers.slice(layers.indexOf(ended) + 1);
+    if (this.hasReturned || inside.some(({ open }) => !open)) return;
+    this.leave([ended]);
+    process.nextTick(() => this.hasReturned || this.leave(layers.filter(({ open }) => !open)));
   }
 
   private leave(outerCode: Transaction[]): void {
