@@ -2,6 +2,9 @@ const { readdirSync } = require('node:fs');
 const { availableParallelism } = require('node:os');
 const { scripts } = require('./package.json');
 
+// scripts/test.mjs sets this for `npm run test:NAME`.
+const suite = process.env.TEST_SUITE;
+
 // `npm test` runs every folder that has no command of its own.
 const folders = readdirSync(`${__dirname}/test`, { withFileTypes: true })
   .filter((entry) => entry.isDirectory() && !scripts[`test:${entry.name}`])
@@ -9,10 +12,14 @@ const folders = readdirSync(`${__dirname}/test`, { withFileTypes: true })
 
 module.exports = {
   testEnvironment: 'node',
-  roots: folders.map((name) => `<rootDir>/test/${name}`),
+  roots: (suite ? [suite] : folders).map((name) => `<rootDir>/test/${name}`),
   testRegex: '\\.spec\\.ts$',
-  // Tests mostly wait, but more workers than cores can stall one for long enough to lose a 2 s lease.
-  maxWorkers: Math.min(availableParallelism(), 8),
+  // `npm test` waits for much of its time, so one more worker uses the idle cores. The suites that break servers get
+  // none, since more workers than cores can stall one for long enough to lose a 2 s lease.
+  maxWorkers: Math.min(availableParallelism() + (suite ? 0 : 1), 8),
+  // Each spec file leaves its AsyncLocalStorages on, and they slow every later promise until the worker is replaced.
+  workerIdleMemoryLimit: suite ? undefined : '300MB',
+  testSequencer: '<rootDir>/scripts/lib/test-order.js',
   maxConcurrency: 10,
   testTimeout: 60_000,
   moduleFileExtensions: ['ts', 'cts', 'js', 'cjs', 'json'],

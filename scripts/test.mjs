@@ -6,6 +6,7 @@ import { buildDemo, fail, prepare, root, runNode } from './setup.mjs';
 
 const jestArgs = process.argv.slice(2);
 const suite = jestArgs[0] === '--suite' ? jestArgs.splice(0, 2)[1] : undefined;
+process.env.TEST_SUITE = suite ?? '';
 
 function leaveOut(server, hint) {
   if (process.env.CI === 'true') fail(`CI must run the ${server} tests too. ${hint}`);
@@ -14,10 +15,8 @@ function leaveOut(server, hint) {
 
 /** A suite that needs other settings has a configuration of its own. */
 function selection() {
-  if (!suite) return [];
   const config = `test/${suite}/jest.config.js`;
-  if (existsSync(join(root, config))) return [`--config=${config}`];
-  return [`--roots=<rootDir>/test/${suite}`];
+  return suite && existsSync(join(root, config)) ? [`--config=${config}`] : [];
 }
 
 await prepare();
