@@ -66,7 +66,10 @@ scenario(
       await locks.idempotent(`${key}:earlier`, () => 'loads the scripts');
       const results = locks.manager.results();
       const read = results.read.bind(results);
+      let looks = 0;
       results.read = (name, beforeRun, expiresAt, ifHeld) => {
+        // Polls are left unanswered, or one of them would find the result first.
+        if (!beforeRun && looks++ > 0) return new Promise(() => {});
         if (ifHeld) setImmediate(() => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 3000));
         return read(name, beforeRun, expiresAt, ifHeld);
       };
