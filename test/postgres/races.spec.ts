@@ -2,7 +2,7 @@
 import { Injectable } from '@nestjs/common';
 import { EventEmitter2, EventEmitterModule, OnEvent } from '@nestjs/event-emitter';
 import { Locked, LockBusyError, ResultNotKeptError } from 'nestjs-locked';
-import { failureOf, gate } from '../nest/harness';
+import { failureOf, gate, logged } from '../nest/harness';
 import { rollBack, stackNames, useServers } from './support/harness';
 
 const { useStack } = useServers();
@@ -33,6 +33,31 @@ describe.each(stackNames)('with %s', (name) => {
     });
     await handled;
     expect(await debits()).toBe(2);
+  });
+
+  it('a listener that its transaction awaits is told of `reentrant`, and with that it joins the lock', async () => {
+    @Injectable()
+    class Fees {
+      @Locked('wallet:{0}', { ttl: '1s', wait: '2s' })
+      @OnEvent('stuck')
+      async stuck(_id: number) {}
+
+      @Locked('wallet:{0}', { reentrant: true })
+      @OnEvent('joins')
+      async joins(id: number) {
+        await db.debit(id);
+      }
+    }
+    const { app, locks, id, key, debits } = await start({
+      imports: [EventEmitterModule.forRoot()],
+      providers: [Fees],
+    });
+    await db.transaction(async () => {
+      await locks.withLock(key, () => db.debit(id));
+      await app.get(EventEmitter2).emitAsync('stuck', id);
+      await app.get(EventEmitter2).emitAsync('joins', id);
+    });
+    expect([logged(/Fees.stuck waits.*reentrant/).length, await debits()]).toEqual([1, 2]);
   });
 
   it("work that outlasts a rollback does not run again, even with onRollback: 'rerun'", async () => {

@@ -142,7 +142,10 @@ export class LockCall {
       if (!claim) return sharedClaims.share(this.keptBy, key, this.claim(key, joiner));
       if (!(await inTime(claim, joiner))) throw new LockBusyError(key, this.request.settings.ttl);
       const entry = await claim;
-      if (entry?.inUse) return entry.reenter(joiner);
+      if (entry?.inUse) {
+        if (this.request.listens) this.warnIfAwaited(key, claim);
+        return entry.reenter(joiner);
+      }
       over.add(claim);
     }
   }
@@ -237,6 +240,18 @@ export class LockCall {
     const own = settings.wait > LONG_HOLD && keys.find((key) => this.blocksItself(key));
     if (!own) return;
     this.deadlockWarning = new Alarm(() => this.blocksItself(own) && this.logDeadlock(own)).in(settings.ttl);
+  }
+
+  /** A listener waits for its emitter's commit, and for minutes. That never comes if the emitter awaits the listener. */
+  private warnIfAwaited(key: string, claim: SharedClaim): void {
+    const { table, request } = this;
+    const message =
+      `${request.label} waits for "${key}" until the transaction that emitted its event commits. ` +
+      'If that transaction awaits the event, emit it after the commit, or give the listener `reentrant: true`';
+    this.deadlockWarning ??= new Alarm(() => {
+      if (table.sharedClaims.find(this.transactions, key).includes(claim))
+        table.log.write('error', 'deadlock', message);
+    }).in(request.settings.ttl);
   }
 
   private logDeadlock(key: string): void {

@@ -109,5 +109,3 @@ export const TRUST = 3 * WITNESS_EVERY;
 export const OVERLAP = TRUST + 1000;
 /** How long after a primary has lost a replica its address may still move. Sentinel waits 30 s by default. */
 export const FAILOVER_MAX = 120_000;
-/** The lease that an instance announces until it first asks for a lock. No quiet period waits for it. */
-export const NO_LEASE = 1;
