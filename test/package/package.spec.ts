@@ -2,6 +2,8 @@ import { rmSync } from 'node:fs';
 import { join } from 'node:path';
 import { LockService } from 'nestjs-locked';
 import request from 'supertest';
+import { storedResults } from '../nest/replay/helpers';
+import { startProxy } from '../support/proxy';
 import { startCluster, startRedis } from '../support/servers';
 import { until } from '../support/wait';
 import { createProject, gitUrl, pack, root, run, scratchFolder, startApp, tool } from './projects';
@@ -180,41 +182,40 @@ describe('what the library takes from Nest and ioredis', () => {
   });
 });
 
-it('on Nest 10, Fastify 4 answers only once the result is stored', async () => {
-  const extra = { '@nestjs/platform-fastify': '10' };
-  const project = await createProject(folder, {
-    library: tarball,
-    nest: 10,
-    type: 'commonjs',
-    ioredis: 5,
-    extra,
+describe('on Nest 10 with Fastify 4', () => {
+  let url: string, redis, proxy;
+  beforeAll(async () => {
+    const versions = { nest: 10, type: 'commonjs', ioredis: 5, extra: { '@nestjs/platform-fastify': '10' } };
+    const project = await createProject(folder, { library: tarball, files: ['fastify.ts'], ...versions });
+    redis = await newRedis();
+    proxy = await startProxy(redis);
+    cleanups.push(() => proxy.stop());
+    const app = await startApp(
+      { ...project, main: join(project.dir, 'fastify.js') },
+      { REDIS_URL: proxy.url },
+    );
+    cleanups.push(() => app.kill());
+    url = app.url;
   });
-  const { port } = await newRedis();
-  const script = `(async () => {
-    require('reflect-metadata');
-    const { Controller, Post } = require('@nestjs/common');
-    const { FastifyAdapter } = require('@nestjs/platform-fastify');
-    const { Idempotent, LockModule } = require('nestjs-locked');
-    const proxy = await require(${JSON.stringify(join(root, 'test/support/proxy.js'))}).startProxy(${port});
-    class Payments {
-      async pay() {
-        proxy.delay(200, 'requests');
-        return { paid: true };
-      }
-    }
-    const { prototype } = Payments;
-    const plain = Object.getOwnPropertyDescriptor(prototype, 'pay');
-    Object.defineProperty(prototype, 'pay', Reflect.decorate([Post(), Idempotent('pay')], prototype, 'pay', plain));
-    Controller()(Payments);
-    const root = { module: class App {}, imports: [LockModule.forRoot({ redis: proxy.url })], controllers: [Payments] };
-    const app = await require('@nestjs/core').NestFactory.create(root, new FastifyAdapter(), { logger: false });
-    await app.listen(0, '127.0.0.1');
-    const redis = new (require('ioredis').Redis)(${port}, '127.0.0.1');
-    const pay = async () => (await fetch(await app.getUrl(), { method: 'POST' })).text();
-    console.log(await pay(), String(await redis.exists('lock:~locked:result:pay')), await pay());
-    process.exit();
-  })()`;
-  expect(await run(project.dir, project.node, '--eval', script)).toBe('{"paid":true} 1 {"paid":true}\n');
+
+  it('an event stream behind an interceptor is served, or refused with its status', async () => {
+    const locks = new LockService({ redis: redis.url });
+    cleanups.push(() => locks.close());
+    await request(url)
+      .get('/feed')
+      .expect(200, /data: news/);
+    await locks.acquire('feed');
+    await request(url)
+      .get('/feed')
+      .expect(409, /LOCK_BUSY/);
+  });
+
+  it('an idempotent route answers only once the result is stored', async () => {
+    proxy.delay(200, 'requests');
+    await request(url).post('/pay').expect(201, { runs: 1 });
+    expect(await storedResults(redis)).toHaveLength(1);
+    await request(url).post('/pay').expect(201, { runs: 1 });
+  });
 });
 
 describe('the other entry points', () => {
