@@ -1,10 +1,11 @@
 // The same answer, or none.
 import { inspect, types } from 'node:util';
 import { serialize } from 'node:v8';
+import { Injectable } from '@nestjs/common';
 import { Exclude, Expose, instanceToPlain, Transform } from 'class-transformer';
 import Decimal from 'decimal.js';
 import fc from 'fast-check';
-import { IdempotencyMismatchError, MemoryLockStore, ResultNotKeptError } from 'nestjs-locked';
+import { IdempotencyMismatchError, Idempotent, MemoryLockStore, ResultNotKeptError } from 'nestjs-locked';
 import { failureOf, logged, startContext, useRedis } from '../../nest/harness';
 import { valueOrStatus } from '../../nest/replay/helpers';
 import { runs } from '../../stores/properties/runs';
@@ -179,6 +180,7 @@ describe('a value that a copy would change is not kept, and the first call logs 
     ['URLSearchParams', () => new URLSearchParams('a=b')],
     ['Promise', () => ({ later: Promise.resolve(1) })],
     ['WeakMap', () => new WeakMap()],
+    ['a function', () => ({ rows: [], parse: () => 1 })],
   ])('%s', async (name, make) => {
     const { locks } = await startContext();
     const value = make();
@@ -263,11 +265,31 @@ describe('`types`', () => {
   });
 });
 
+function cyclic() {
+  const parent = new Plain(undefined);
+  parent.part = [parent];
+  return parent;
+}
+
+it('a decorator and a call by hand with one key and one fingerprint share a result', async () => {
+  @Injectable()
+  class Payments {
+    @Idempotent(() => 'key', { fingerprint: () => 1999 })
+    async pay() {
+      return 'paid';
+    }
+  }
+  const { app, locks } = await startContext({ providers: [Payments] });
+  await app.get(Payments).pay();
+  expect(await locks.idempotent('key', () => 'again', { fingerprint: 1999 })).toBe('paid');
+});
+
 it.each([
   ['a function', () => 1],
   ['a symbol', Symbol('a')],
   ['a promise', Promise.resolve(1)],
   ['private fields', new Private(1)],
+  ['a cycle', cyclic()],
   ['a web request', new Headers({ a: 'b' })],
 ])('a fingerprint with %s in it is refused with a message, and the work does not run', async (_, part) => {
   const { locks } = await startContext();

@@ -24,7 +24,8 @@ const stableJson = configure({ deterministic: true, bigint: true });
 /** The same for equal values, whatever the order of their fields. Throws for a value that cannot be compared. */
 export function fingerprintOf(value: unknown, target?: unknown): Fingerprint {
   const none = value === undefined || value === false;
-  const exact = none && target === undefined ? '' : digest(JSON.stringify(exactForm([value, target], [])));
+  const exact =
+    none && target === undefined ? '' : digest(JSON.stringify(exactForm([value, target ?? []], [])));
   return { json: none ? '-' : fingerprintOfJson(value).json, exact };
 }
 
