@@ -13,6 +13,7 @@ import {
   Query,
   Resolver,
 } from '@nestjs/graphql';
+import { Exclude } from 'class-transformer';
 import { model, Schema } from 'mongoose';
 import { Idempotent } from 'nestjs-locked';
 import { complaints, startApp, startContext, useRedis } from '../../nest/harness';
@@ -110,6 +111,11 @@ class Payments {
     return new OrderModel({ run: ++runs, at: 0 });
   }
   @Mutation(() => Paid)
+  @Idempotent(KEY, { fingerprint: (order: number) => order })
+  async payOwn(@Args('order') _order: number) {
+    return new Paid();
+  }
+  @Mutation(() => Paid)
   @Idempotent('order:{user.id}:{0}')
   async payOrder(@Args('order') _order: number) {
     return new Paid();
@@ -148,12 +154,15 @@ it.each([
   expect([await b(`answer: ${fields}`), runs, complaints()]).toEqual([first, 1, []]);
 });
 
-it('the second of two aliased mutations with equal arguments gets 422, on a retry too', async () => {
-  const call = await start();
-  const fields = 'one: pay(order: 7) { run } two: pay(order: 7) { run }';
-  const refusal = ['two IDEMPOTENCY_MISMATCH'];
-  expect([await call(fields), await call(fields), runs]).toEqual([refusal, refusal, 1]);
-});
+it.each(['pay', 'payOwn'])(
+  'the second of two aliases of %s with equal arguments gets 422, on a retry too',
+  async (name) => {
+    const call = await start();
+    const fields = `one: ${name}(order: 7) { run } two: ${name}(order: 7) { run }`;
+    const refusal = ['two IDEMPOTENCY_MISMATCH'];
+    expect([await call(fields), await call(fields), runs]).toEqual([refusal, refusal, 1]);
+  },
+);
 
 it('a key that the client did not choose is shared by aliases', async () => {
   const call = await start();
@@ -172,6 +181,16 @@ it('so does such an entity from a service, which cannot know that a resolver cal
   const { locks } = await startContext();
   const call = () => valueOrStatus(locks.idempotent('key', () => new Entity()));
   expect([(await call()).label, await call()]).toEqual(['Order 1', 410]);
+});
+
+it('a field of the schema that is under @Exclude() gives 410, since it is never stored', async () => {
+  class Labelled {
+    @Exclude() label = 'secret';
+  }
+  await start();
+  const { locks } = await startContext();
+  const call = () => valueOrStatus(locks.idempotent('key', () => new Labelled(), { types: [Labelled] }));
+  expect([(await call()).label, await call()]).toEqual(['secret', 410]);
 });
 
 it('@Idempotent on a resolver class, where it would cover nothing, is refused', () => {

@@ -39,6 +39,10 @@ class Nesting {
   @Expose() byName = new Map([['ann', new Unmarked()]]);
   @Expose() @Type(() => Date) at = new Date(0);
 }
+class Sharing {
+  whole = { id: 7, riskScore: 93 };
+  @Type(() => OnlyExposed) narrowed = this.whole;
+}
 class Harmless {
   @Expose() @Transform(({ value }) => value.trim()) name = 'Ann';
   @Expose() @Transform(({ value }) => String(value)) id = new Types.ObjectId();
@@ -95,6 +99,7 @@ const KEPT = {
   HeirOfOnlyExposed,
   AllExposed,
   Nesting,
+  Sharing,
   Harmless,
 };
 const REFUSED = {
@@ -185,12 +190,18 @@ describe('a class in `types` with a part that is not', () => {
       return this.price.times(2).toString();
     }
   }
+  class InJson {
+    price = new Decimal('1.5');
+    toJSON() {
+      return { price: this.price.toFixed(2) };
+    }
+  }
   class InCents {
     @Transform(({ value }) => (value instanceof Decimal ? value.times(100).toNumber() : value))
     price = new Decimal('1.5');
   }
 
-  it.each(Object.entries({ Doubling, InCents, Discriminating }))(
+  it.each(Object.entries({ Doubling, InCents, InJson, Discriminating }))(
     'is not kept if it needs that part to have its class: %s',
     async (_, Class) => expect(await replayOf(new Class(), [Class])).toBe(410),
   );

@@ -33,7 +33,8 @@ export class Copier {
   needsClasses = false;
   private readonly instances: NonNullable<Copy['instances']> = [];
   private readonly flattened: NonNullable<Copy['flattened']> = [];
-  private readonly seen = new Map<object, unknown>();
+  /** For each object, its copy under each `@Type()`, since one field may hide what another shows. */
+  private readonly seen = new Map<object, Map<unknown, object>>();
   /** The instances being copied that a replay can make only after their parts. No part can refer back to one. */
   private readonly madeLast = new Set<object>();
   /** How many instances have lost their class, whether they became objects or text. */
@@ -49,14 +50,16 @@ export class Copier {
     return { value, ...(instances.length + flattened.length > 0 && { instances, flattened }) };
   }
 
-  /** `declared` is the class that `@Type()` gives the value. */
-  private copyOf(value: unknown, declared?: unknown): unknown {
+  /** `type` is the class that `@Type()` gives the value. */
+  private copyOf(value: unknown, type?: unknown): unknown {
     if (typeof value === 'function' || typeof value === 'symbol')
       throw new Uncopyable(`it has a ${typeof value}. Return only data, such as a query's \`rows\``);
     if (!isObject(value)) return value;
     if (this.madeLast.has(value)) throw new Uncopyable(`${classNameOf(value)} refers to itself`);
-    if (this.seen.has(value)) return this.seen.get(value);
     const entry = isInstance(value) ? this.entryOf(value) : undefined;
+    const declared = entry || type === value.constructor ? undefined : type;
+    const seen = this.seen.get(value)?.get(declared);
+    if (seen) return seen;
     if (entry) return this.copyInstance(value, entry);
     if (isAtom(value)) return value;
     if (isAnyStream(value)) throw new Uncopyable('it is a stream');
@@ -68,7 +71,7 @@ export class Copier {
     const fields = Object.entries(value).map(([name, part]) => ({ name, value: part }));
     if (Array.isArray(value)) {
       const items = fields.map((field) => ({ ...field, type: declared }));
-      return this.fill(value, new Array(value.length), items);
+      return this.fill(value, new Array(value.length), items, declared);
     }
     return isInstance(value) || declared ? this.flatten(value, declared) : this.fill(value, {}, fields);
   }
@@ -78,11 +81,10 @@ export class Copier {
     if (isInstance(instance)) this.classesLost++;
     const shown = shownForm(instance);
     if ('json' in shown) return this.copyOf(shown.json);
-    const type = declared ?? instance.constructor;
-    if (isInstance(instance) && type !== instance.constructor)
+    if (declared && isInstance(instance))
       throw needsType(instance, 'is in a field whose @Type() names another class');
-    const marks = readableMarks(instance, type);
-    const standIn = this.fill(instance, {}, markedFields(instance, shown.fields, marks));
+    const marks = readableMarks(instance, declared ?? instance.constructor);
+    const standIn = this.fill(instance, {}, markedFields(instance, shown.fields, marks), declared);
 
     const inJson = Object.keys(shown.fields);
     const getters = Object.fromEntries(Object.entries(standIn).filter(([name]) => !inJson.includes(name)));
@@ -98,8 +100,8 @@ export class Copier {
     return standIn;
   }
 
-  private fill(original: object, copy: object, fields: Field[]): object {
-    this.seen.set(original, copy);
+  private fill(original: object, copy: object, fields: Field[], declared?: unknown): object {
+    this.seen.set(original, (this.seen.get(original) ?? new Map()).set(declared, copy));
     for (const { name, value, type } of fields) setField(copy, name, this.copyOf(value, type));
     return copy;
   }
@@ -135,11 +137,8 @@ export class Copier {
       setField(remade, name, this.classesLost > classesLost ? copy : value);
     }
     this.madeLast.delete(instance);
-    const partsAreFlat = making === 'fields' && this.classesLost > before;
-    // An ORM's `toJSON` calls on its parts, and gives other JSON if they are plain.
-    if (partsAreFlat && hasToJson(instance))
-      throw needsPair(instance, 'has a `toJSON`, and parts whose classes are not in `types`');
-    if (partsAreFlat || excluded.length > 0) requireSameMembers(instance, remade, marks);
+    if (making === 'fields' && (excluded.length > 0 || this.classesLost > before))
+      requireSameMembers(instance, remade, marks);
     this.instances.push([standIn, nameOf(entry.type), making]);
     return standIn;
   }

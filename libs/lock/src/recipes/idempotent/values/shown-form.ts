@@ -55,8 +55,9 @@ export function markedFields(instance: object, shown: object, marks: Marks | und
       if (marks.hasOptions(name)) throw needsType(instance, `has options in a decorator on \`${name}\``);
       if (!isOfType(value, type)) throw needsType(instance, `changes \`${name}\` with @Type()`);
       // A serializer reads the instance, and never its `toJSON`.
-      const isMarked = marks.exposure.names.includes(name) || marks.transformsOf(name).length > 0;
-      if (isMarked && !isSameJson(value, serialized(instance, marks, name)))
+      const mayDiffer =
+        marks.transformsOf(name).length > 0 || (shown !== instance && marks.exposure.names.includes(name));
+      if (mayDiffer && !isSameJson(value, serialized(instance, marks, name)))
         throw needsType(instance, `changes \`${name}\` with @Transform() or in its \`toJSON\``);
       return { name, value, type };
     })
