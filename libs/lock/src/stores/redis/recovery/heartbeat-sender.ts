@@ -223,7 +223,7 @@ export class HeartbeatSender {
       info,
       sameServer,
       sentAt,
-      announced: idleness.mayLock && !heartbeat.idle ? heartbeat.longest : 0,
+      announced: heartbeat.idle || heartbeat.waking ? 0 : heartbeat.longest,
       changed,
       keysDeleted,
     };
