@@ -82,6 +82,15 @@ describe('npm start', () => {
     await until(() => survivorsOf(family).length === 0, 'every process to end');
   });
 
+  it.concurrent('leaves no process when it is killed while its Redis hangs', async () => {
+    const demo = await start({});
+    await demo.ready();
+    const family = descendantsOf(demo.pid);
+    cleanups.push(freeze(redisOf(demo)));
+    process.kill(demo.pid, 'SIGKILL');
+    await until(() => survivorsOf(family).length === 0, 'every process to end');
+  });
+
   it.concurrent('says so when its port is taken', async () => {
     const other = await startRedis();
     cleanups.push(() => other.stop());

@@ -54,8 +54,8 @@ export function faults(tab: DemoPage) {
     await tab.button('Race again').click();
     // The lock's own field, its holder and the waiters: every second one of those is B's.
     await until(async () => {
-      const [sale] = await tab.redis.keys('lock:sale:*');
-      return (await tab.redis.hlen(sale)) > 6;
+      const sales = await tab.redis.keys('lock:sale:*');
+      return Math.max(...(await Promise.all(sales.map((sale) => tab.redis.hlen(sale))))) > 6;
     }, 'buyers to queue');
     await whileFrozen(b, () => tab.ended('#race'));
     await expectFailedRace(`The other instance does not answer. ${RESTART}`);
@@ -78,8 +78,10 @@ export function faults(tab: DemoPage) {
     await tab.page.route('**/payments?*', (route) =>
       route.continue({ url: `${tab.urls[0]}/payments?hold=2000` }),
     );
+    const sent = tab.page.waitForRequest('**/payments?*');
     await tab.button('Pay $20').click();
-    await until(async () => (await tab.redis.keys('lock:*payment:*')).length > 0, 'the payment to begin');
+    const order = (await sent).headers()['idempotency-key'];
+    await until(async () => (await tab.redis.keys(`lock:*${order}*`)).length > 0, 'the payment to begin');
     await whileFrozen(redisOf(tab.demo), () =>
       tab.page.locator('#idempotent').getByText('not confirmed').waitFor(),
     );
