@@ -6,6 +6,9 @@ import { OURS } from './contenders.mjs';
 import { rateAgainst } from './ratios.mjs';
 import { quantile, sum } from './stats.mjs';
 
+/** Milliseconds between one caller's first call and the next's. */
+const STAGGER = 2;
+
 /** For each call, by how many places it started away from the order in which the calls asked. */
 function displacements(byStart) {
   const byAsking = new Map(byStart.toSorted((a, b) => a.asked - b.asked).map((call, place) => [call, place]));
@@ -26,7 +29,12 @@ async function paced(workers, seconds, { terms, callers, hold }) {
   await callAll(workers, 'prepare', { key: randomUUID(), terms });
   const from = now() + 50;
   const until = from + seconds * 1000;
-  const parts = await callAll(workers, 'call', { callers, hold, from, until });
+  // Callers begin one after the other. Calls that two processes make in the same instant have no order to keep.
+  const startsOf = (index) =>
+    Array.from({ length: callers }, (_, caller) => from + (caller * workers.length + index) * STAGGER);
+  const parts = await Promise.all(
+    workers.map((worker, index) => worker.call('call', { starts: startsOf(index), hold, until })),
+  );
   const all = (field) => parts.flatMap((part) => part[field]);
   const byStart = all('calls').sort((a, b) => a.started - b.started);
   const moved = displacements(byStart);

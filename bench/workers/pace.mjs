@@ -51,12 +51,12 @@ serve({
     inTurn = await pacerFor(key, terms);
   },
 
-  /** Each caller asks again as soon as its call has ended. Gives when each call asked, and when it started. */
-  async call({ callers, hold, from, until }) {
-    await sleep(from - now());
+  /** A caller begins at each of `starts`, and asks again as soon as its call has ended. Gives when each call asked, and when it started. */
+  async call({ starts, hold, until }) {
     const result = { calls: [], gaveUp: 0 };
     const used = meter();
-    async function caller() {
+    async function caller(start) {
+      await sleep(start - now());
       while (now() < until) {
         const asked = now();
         const work = async () => {
@@ -69,7 +69,7 @@ serve({
         });
       }
     }
-    await Promise.all(Array.from({ length: callers }, caller));
+    await Promise.all(starts.map(caller));
     return { ...result, ...used() };
   },
 });
