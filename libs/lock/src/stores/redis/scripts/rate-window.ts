@@ -45,20 +45,25 @@ local function readLedger(window, member)
   end
 end
 
--- Reads a window once for the whole batch, and removes the entries that have left it. 'live' counts the other entries,
--- and 'folded' is the ledger's total. 'fresh' says that it had no entry from before this batch.
-local function open(key, per)
-  if windows[key] then return windows[key] end
-  local start, live = micros - per * 1000, call('ZCARD', key)
-  if live > 0 then live = live - call('ZREMRANGEBYSCORE', key, '-inf', text[start]) end
-  local window = { key = key, start = start, live = live, folded = 0, blockEnd = 0, fresh = live == 0 }
-  local last = live > 0 and call('ZRANGE', key, '-1', '-1')[1]
-  if last and isLedger(last) then
-    window.live = live - 1
-    readLedger(window, last)
-  end
+-- Removes the entries that have left a window. Gives how many stay, and the ledger's member if there is one.
+local function trim(key, per)
+  local size = call('ZCARD', key)
+  if size > 0 then size = size - call('ZREMRANGEBYSCORE', key, '-inf', text[micros - per * 1000]) end
+  local last = size > 0 and call('ZRANGE', key, '-1', '-1')[1]
+  if last and isLedger(last) then return size - 1, last end
+  return size
+end
+
+-- Keeps what 'trim' has found for the rest of the batch. 'live' counts the entries, and 'folded' is the ledger's total.
+local function remember(key, per, live, member)
+  local window = { key = key, start = micros - per * 1000, live = live, folded = 0, blockEnd = 0 }
+  if member then readLedger(window, member) end
   windows[key] = window
   return window
+end
+
+local function open(key, per)
+  return windows[key] or remember(key, per, trim(key, per))
 end
 
 -- Adds to the amount of the slot that has this time. A negative amount takes away.
@@ -82,10 +87,12 @@ local function endOf(window)
   return math.max(math.max(latest, micros) + (micros - window.start), window.blockEnd)
 end
 
+local function keepFor(key, span)
+  if expires then call('PEXPIRE', key, text[span + 1]) else call('PERSIST', key) end
+end
+
 local function setExpiry(window)
-  if not expires then return call('PERSIST', window.key) end
-  local span = window.ledger and endOf(window) - micros or micros - window.start
-  call('PEXPIRE', window.key, text[math.ceil(span / 1000) + 1])
+  keepFor(window.key, math.ceil((endOf(window) - micros) / 1000))
 end
 
 -- The ledger's score is the window's end, which keeps it last in the set for as long as anything in it counts.
@@ -124,7 +131,7 @@ local function timeUntilFreed(window, amount)
     end
     time, amount = ledger[low * 2 - 1] or micros, amount - amountUpTo(ledger, low - 1)
   end
-  if amount <= window.live and not window.fresh then
+  if amount <= window.live then
     local rank = text[amount - 1]
     time = math.min(time, call('ZRANGE', window.key, rank, rank, 'WITHSCORES')[2] + 0)
   end

@@ -7,8 +7,8 @@ const Verdict = { Refused: 0, Allowed: 1, Blocks: 2 } as const;
 /** Reads the reply to `count`. */
 export function readVerdict(reply: number | unknown[], limit: number): RateVerdict {
   if (typeof reply === 'number') {
-    const remaining = reply % (limit + 1);
-    return { allowed: true, remaining, retryAfter: 0, resetAfter: (reply - remaining) / (limit + 1) };
+    const remaining = reply % limit;
+    return { allowed: true, remaining, retryAfter: 0, resetAfter: (reply - remaining) / limit };
   }
   const [code, remaining, retryAfter, resetAfter] = reply as number[];
   const verdict = { allowed: code === Verdict.Allowed, remaining, retryAfter, resetAfter };
@@ -19,7 +19,7 @@ export function readVerdict(reply: number | unknown[], limit: number): RateVerdi
 export const RATES = script(`${OPEN_BATCH}${RUN_ACTIONS}${RATE_WINDOWS}
 -- Action                          Does                                          Gives
 --   count per limit cost blockFor   counts the call if there is room              { verdict, remaining, retryAfter, resetAfter },
---         attemptSpan                                                             or those in one number
+--         attemptSpan                                                             or resetAfter * limit + remaining
 --   uncount per cost                takes the call back                           OK
 --   fold per                        moves a call to the ledger, in a full set     OK
 --   fail per limit blockFor         moves a call to the ledger, and may block     1 if that started a block
@@ -30,6 +30,8 @@ export const RATES = script(`${OPEN_BATCH}${RUN_ACTIONS}${RATE_WINDOWS}
 --   expire per                      deletes the key if it has ended               how long it is still needed
 local OK, REFUSED, ALLOWED, BLOCKS = ${Code.Ok}, ${Verdict.Refused}, ${Verdict.Allowed}, ${Verdict.Blocks}
 local ENTRIES_MAX, ATTEMPT_RETRY = ${RATE_WINDOW.entriesMax}, ${ATTEMPT_RETRY}
+-- A whole number up to twice this is exact, in Lua and in JavaScript.
+local EXACT_MAX = 2 ^ 52
 local actions = {}
 
 -- A full Redis refuses only a script's first write, and takes any after one that needs no memory, such as a removal.
@@ -37,13 +39,37 @@ local actions = {}
 local probe = redis.pcall('ZADD', KEYS[1], 'XX', '0', '')
 local outOfMemory = type(probe) == 'table' and string.find(probe.err, 'OOM', 1, true) and probe
 
--- The call whose limits are being counted, whether one has refused it, and the windows and costs that it has so far.
+-- Most calls cost 1, and find room in a window with no ledger. This counts such a call, and gives its verdict as one
+-- number, since building a window's table and a list to reply with would take Redis a third longer.
+local function countPlainCall(key, id, per, limit, live)
+  if call('ZADD', key, 'NX', text[micros], id) == 0 then return nil end
+  keepFor(key, per)
+  local age = live > 0 and math.max(micros - call('ZRANGE', key, '0', '0', 'WITHSCORES')[2], 0) or 0
+  return math.ceil(per - age / 1000) * limit + (limit - live - 1)
+end
+
+-- The call whose limits are being counted, whether one has refused it, and the key, per and cost of each count so far.
 -- Taking those back here, in the same script call, keeps a refused call from being in any other's way.
-local caller, refused, counted, costs, countedIn = nil, false, {}, {}, 0
+local caller, refused, counted, countedEnd = nil, false, {}, 0
+
+local function noteCounted(key, per, cost)
+  counted[countedEnd + 1], counted[countedEnd + 2], counted[countedEnd + 3] = key, per, cost
+  countedEnd = countedEnd + 3
+end
 
 function actions.count(key, id, per, limit, cost, blockFor, attemptSpan)
-  if id ~= caller then caller, refused, countedIn = id, false, 0 end
-  local window, verdict, retryAfter = open(key, per), ALLOWED, 0
+  if id ~= caller then caller, refused, countedEnd = id, false, 0 end
+  if not windows[key] then
+    local live, ledger = trim(key, per)
+    local plain = cost == 1 and live < limit and per * limit < EXACT_MAX and not (ledger or refused or outOfMemory)
+    local reply = plain and countPlainCall(key, id, per, limit, live)
+    if reply then
+      noteCounted(key, per, cost)
+      return reply
+    end
+    remember(key, per, live, ledger)
+  end
+  local window, verdict, retryAfter = windows[key], ALLOWED, 0
   local used = window.live + window.folded
   local surplus, blocked = used + math.max(cost, 1) - limit, window.blockEnd > micros
   if cost > 0 and (surplus > 0 or blocked) then
@@ -55,10 +81,7 @@ function actions.count(key, id, per, limit, cost, blockFor, attemptSpan)
     verdict = REFUSED
   elseif cost > 0 and not refused then
     if outOfMemory then error(outOfMemory) end
-    if add(window, id, cost, micros) then
-      countedIn = countedIn + 1
-      counted[countedIn], costs[countedIn] = window, cost
-    end
+    if add(window, id, cost, micros) then noteCounted(key, per, cost) end
   end
   if surplus > 0 and (verdict == REFUSED or cost == 0) then retryAfter = timeUntilFreed(window, surplus) end
   if verdict == REFUSED then
@@ -70,14 +93,11 @@ function actions.count(key, id, per, limit, cost, blockFor, attemptSpan)
       block(window, blockFor)
       verdict = BLOCKS
     end
-    for at = 1, countedIn do takeBack(counted[at], id, costs[at]) end
-    refused, countedIn, retryAfter = true, 0, math.max(retryAfter, blockedFor(window))
+    for at = 1, countedEnd, 3 do takeBack(open(counted[at], counted[at + 1]), id, counted[at + 2]) end
+    refused, countedEnd, retryAfter = true, 0, math.max(retryAfter, blockedFor(window))
   end
   local remaining = window.blockEnd > micros and 0 or math.max(limit - window.live - window.folded, 0)
-  local reset = resetAfter(window)
-  -- Redis spends a fifth of a call's time on a reply that is a list, so the usual verdict is one number.
-  if verdict == ALLOWED and retryAfter == 0 and reset * (limit + 1) < 2 ^ 52 then return reset * (limit + 1) + remaining end
-  return { verdict, remaining, retryAfter, reset }
+  return { verdict, remaining, retryAfter, resetAfter(window) }
 end
 
 function actions.uncount(key, id, per, cost)
