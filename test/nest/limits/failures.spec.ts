@@ -105,6 +105,24 @@ describe.each(platforms)("`counts: 'failures'` on %s", (platform) => {
   });
 });
 
+it("a client that leaves before the verdict has used up an attempt of the module's limit", async () => {
+  const [entered, verdict] = [gate(), gate()];
+  @Controller()
+  class Login {
+    @Post()
+    async login() {
+      entered.open();
+      await verdict;
+    }
+  }
+  const lock = { ...redis.options, rateLimits: [{ key: 'login:{ip}', ...five, limit: 1 }] };
+  const { connect, locks } = await startApp({ lock, controllers: [Login] });
+  const guess = connect('POST', '/');
+  await entered;
+  await guess.leave();
+  await eventually(async () => expect((await look(locks)).retryAfter).toBeGreaterThan(3_500_000), 3000);
+});
+
 it('without `blockFor`, a caller whose attempts have all failed is told to wait for the window', async () => {
   @Controller()
   class Login {
@@ -116,7 +134,10 @@ it('without `blockFor`, a caller whose attempts have all failed is told to wait 
   }
   const { http } = await startApp({ lock: redis.options, controllers: [Login] });
   for (let call = 0; call < 5; call++) await http.post('/').expect(401);
-  await http.post('/').expect(429).expect('retry-after', /^(89\d|900)$/);
+  await http
+    .post('/')
+    .expect(429)
+    .expect('retry-after', /^(89\d|900)$/);
 });
 
 it("`counts: 'failures'` counts a resolver's errors", async () => {

@@ -1,6 +1,9 @@
-import { Controller, Get, Injectable, Logger } from '@nestjs/common';
+import { subscribe, unsubscribe } from 'node:diagnostics_channel';
+import { once } from 'node:events';
+import { PassThrough } from 'node:stream';
+import { Controller, Get, Injectable, Logger, StreamableFile } from '@nestjs/common';
 import { Idempotent, Locked, LockService, MemoryLockStore, Paced, RateLimited } from 'nestjs-locked';
-import { eventually, failureOf, gate, send, startApp, startContext, useRedis } from '../harness';
+import { afterTest, eventually, failureOf, gate, send, startApp, startContext, useRedis } from '../harness';
 
 const redis = useRedis();
 const hourly = { limits: { calls: { limit: 1, per: '1h' } } };
@@ -45,6 +48,25 @@ describe('@Paced', () => {
     };
     await expect(start({ limits })).rejects.toThrow(`above @${name}, where a call could wait`);
     await start({ concurrency: 2 });
+  });
+
+  it('keeps the places of a route until the file that it streams has been sent', async () => {
+    const file = new PassThrough();
+    @Controller()
+    class Reports {
+      @Get()
+      @Paced('pdf', { concurrency: 1 })
+      async print() {
+        file.write('first page');
+        return new StreamableFile(file);
+      }
+    }
+    const { connect, locks } = await startApp({ controllers: [Reports] });
+    await once(connect('GET', '/').client, 'response');
+    const next = (wait: number) => locks.pace('pdf', () => 'ran', { concurrency: 1, wait });
+    expect((await failureOf(next(0))).code).toBe('LOCK_BUSY');
+    file.end();
+    expect(await next(5000)).toBe('ran');
   });
 
   it('frees the place in the queue of a client that leaves', async () => {
@@ -139,6 +161,19 @@ describe('a method does not start if its lock was lost while it waited', () => {
   });
 });
 
+it("a call does not start, and uses nothing, if its caller's lease ran out while the process was blocked", async () => {
+  const { locks } = await startContext();
+  const block = ({ key }) =>
+    key === 'pace-places:bank' && Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 600);
+  subscribe('nestjs-locked:granted', block);
+  afterTest(() => unsubscribe('nestjs-locked:granted', block));
+  const work = jest.fn();
+  const pay = () => locks.pace('bank', work, { ...hourly, wait: 0 });
+  expect((await failureOf(locks.withLock('account', pay, { ttl: 500 }))).code).toBe('LOCK_UNAVAILABLE');
+  expect(work).not.toHaveBeenCalled();
+  await pay();
+});
+
 it("shutdown refuses paced calls that wait, blames no work for them, and leaves a later hook's other calls alone", async () => {
   const warn = jest.spyOn(Logger.prototype, 'warn');
   let refused: string;
@@ -182,7 +217,8 @@ describe.each(['Redis', 'memory'])('on %s, the last of several settlements is wh
     'after a debt: %j',
     async (costs) => {
       const { pace, used } = await start(60_000, 1000);
-      await pace(({ settle }) => Promise.all(costs.map((tokens) => settle({ tokens }))));
+      // The work waits for none of them, and the call does.
+      await pace(({ settle }) => costs.forEach((tokens) => void settle({ tokens })));
       expect(await used()).toBe(costs.at(-1));
     },
   );

@@ -162,6 +162,10 @@ describe.each(['calls', 'requests'] as const)('stacked limits that count %s', (c
     @RateLimited('same', { limit: 5, per: '1m', counts })
     @RateLimited('same', { limit: 3, per: '60s', counts })
     async twice() {}
+    @Get('dear')
+    @RateLimited('same', { limit: 5, per: '1m', counts })
+    @RateLimited('same', { limit: 5, per: '1m', cost: 2, counts })
+    async dear() {}
     @Get('locked')
     @RateLimited('minute', { limit: 10, per: '1m', counts })
     @Locked('busy', { wait: 0 })
@@ -179,6 +183,11 @@ describe.each(['calls', 'requests'] as const)('stacked limits that count %s', (c
   it('count a call once if they have the same key and `per`, and the stricter holds', async () => {
     const { http } = await startApp({ lock: redis.options, controllers: [Api] });
     expect(await statuses(4, () => http.get('/twice'))).toEqual([200, 200, 200, 429]);
+  });
+
+  it('count the greater cost if they have the same key and `per`', async () => {
+    const { http } = await startApp({ lock: redis.options, controllers: [Api] });
+    expect(await statuses(3, () => http.get('/dear'))).toEqual([200, 200, 429]);
   });
 
   it('use up nothing for a call whose lock is busy', async () => {
