@@ -25,13 +25,13 @@ scenario(
 
 scenario('a window expires in Redis, unless that would let it be evicted', ['single'], async (world) => {
   const server = await world.start();
-  const timeToLive = async (locks) => {
-    await locks.rateLimit('api', { ...hourly, cost: 40 });
-    return server.client.pttl((await server.client.keys('*rate:*'))[0]);
+  const timesToLive = async (locks) => {
+    for (const cost of [1, 2, 40]) await locks.rateLimit(`api:${cost}`, { ...hourly, cost });
+    return Promise.all<number>((await server.client.keys('*rate:*')).map((name) => server.client.pttl(name)));
   };
-  expect(await timeToLive(await world.service(server))).toBeGreaterThan(3_500_000);
+  expect(Math.min(...(await timesToLive(await world.service(server))))).toBeGreaterThan(3_500_000);
   await server.client.config('SET', 'maxmemory-policy', 'volatile-lru');
-  expect(await timeToLive(await world.service(server))).toBe(-1);
+  expect(await timesToLive(await world.service(server))).toEqual([-1, -1, -1]);
 });
 
 scenario(
@@ -46,7 +46,7 @@ scenario(
     expect(await call('used')).toMatchObject({ allowed: false });
     expect(await call('new')).toBe('LOCK_UNAVAILABLE');
     // The first of these removes entries, after which Redis would let the script write anything.
-    expect((await Promise.all([call('used'), call('new')]))[1]).toBe('LOCK_UNAVAILABLE');
+    expect((await Promise.all([call('used'), call('other')]))[1]).toBe('LOCK_UNAVAILABLE');
     expect(await server.client.keys('*rate:*')).toHaveLength(1);
   },
 );
