@@ -142,6 +142,12 @@ describe.each(stackNames)('with %s', (name) => {
     expect([charges, await debits()]).toEqual([1, 1]);
   });
 
+  it('nor does what locks.transaction has committed inside a transaction that is rolled back', async () => {
+    const { pay, retry, locks } = await startPayments([Idempotent(keyOf, rerun)]);
+    await failureOf(db.transaction(() => locks.transaction(pay).then(rollBack)));
+    expect([await retry(), charges]).toEqual(['RESULT_NOT_KEPT', 1]);
+  });
+
   it('a suite that wraps each test in a transaction sets untilCommit: false, and nothing waits for its end', async () => {
     const decorators = [Idempotent(keyOf), Locked('wallet:{0}'), db.Transactional()];
     const { pay, id, rivalEnters, debits } = await startPayments(decorators, undefined, {

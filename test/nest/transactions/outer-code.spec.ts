@@ -214,6 +214,13 @@ describe('a decorator above it', () => {
     expect(await payments.pay()).toEqual({ run: 1 });
   });
 
+  it('keeps no lock that it takes itself', async () => {
+    const { payments, locks, isFree } = await start();
+    commit = jest.fn(() => locks.withLock('audit', () => {}).then(() => isFree('audit')));
+    await payments.pay();
+    expect(await (commit as jest.Mock).mock.results[0].value).toBe(true);
+  });
+
   it('what it does to the value is not remembered', async () => {
     const { payments } = await start();
     expect(await payments.payAndMark()).toEqual({ run: 1, seen: 2 });

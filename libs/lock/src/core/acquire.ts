@@ -247,7 +247,7 @@ export class LockCall {
     const { table, request } = this;
     const message =
       `${request.label} waits for "${key}" until the transaction that emitted its event commits. ` +
-      'If that transaction awaits the event, emit it after the commit, or give the listener `reentrant: true`';
+      'Emit the event after the commit. If every emitter awaits it, the listener can have `reentrant: true` instead';
     this.deadlockWarning ??= new Alarm(() => {
       if (table.sharedClaims.find(this.transactions, key).includes(claim))
         table.log.write('error', 'deadlock', message);
