@@ -1,5 +1,5 @@
 // Rate limits when answers are lost, requests come late, and Redis is full.
-import { behindProxy, outcome, scenario, until } from './harness';
+import { behindProxy, now, outcome, scenario, sleep, until } from './harness';
 
 const hourly = { limit: 5000, per: '1h' };
 
@@ -20,6 +20,22 @@ scenario(
     await crowd();
     proxy.heal();
     await until(async () => (await remaining()) === 1999, 'the count to be taken back');
+  },
+);
+
+scenario(
+  'a paced call whose count was answered late still keeps the next a whole window away',
+  ['single'],
+  async (world) => {
+    const { a, b, proxy } = await behindProxy(world);
+    const options = { limits: { requests: { limit: 1, per: 2000 } }, ttl: '30s' };
+    const held = proxy.when('requests', 'count 2050', () => proxy.hold('replies'));
+    const first = a.pace(world.key, now, options);
+    await held;
+    await sleep(250);
+    proxy.heal();
+    const startedAt = await first;
+    expect((await b.pace(world.key, now, options)) - startedAt).toBeGreaterThan(2000);
   },
 );
 

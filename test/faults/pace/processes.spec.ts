@@ -1,6 +1,6 @@
 // Paced calls in two processes, one of which may die.
 import { PassThrough } from 'node:stream';
-import { behindProxy, now, QUEUED, scenario, SLACK, sleep, TTL, until, World } from '../harness';
+import { now, QUEUED, scenario, SLACK, sleep, TTL, until, World } from '../harness';
 
 async function two(world: World) {
   const topology = await world.shared();
@@ -58,7 +58,7 @@ for (const [name, waiters, freeAfter] of [
   scenario(`${name} the rest up for one lease`, ['single', 'cluster'], async (world) => {
     const { a, b, locks, reaches } = await two(world);
     const options = { concurrency: 4, weight: 3, ttl: LONG_TTL };
-    const running = await locks.pace(world.key, () => new PassThrough(), { ...options, weight: 2 });
+    const running = await locks.pace(world.key, () => new PassThrough().resume(), { ...options, weight: 2 });
     for (let call = 0; call < waiters; call++) await a.run(stay, world.key, options);
     await reaches('pace-places', 4, 1);
     const next = b.run(startTime, world.key, { ...options, weight: 4 });
@@ -73,22 +73,6 @@ for (const [name, waiters, freeAfter] of [
     running.destroy();
     expect((await next) - killedAt).toBeLessThan(LONG_TTL + SLACK);
   });
-
-scenario(
-  'a call whose count was answered late still keeps the next a whole window away',
-  ['single'],
-  async (world) => {
-    const { a, b, proxy } = await behindProxy(world);
-    const options = { limits: { requests: { limit: 1, per: 2000 } }, ttl: '30s' };
-    const held = proxy.when('requests', 'count 2050', () => proxy.hold('replies'));
-    const first = a.pace(world.key, now, options);
-    await held;
-    await sleep(250);
-    proxy.heal();
-    const startedAt = await first;
-    expect((await b.pace(world.key, now, options)) - startedAt).toBeGreaterThan(2000);
-  },
-);
 
 scenario('a caller that gives up uses nothing', ['single', 'cluster'], async (world) => {
   const { a, b, reaches } = await two(world);
