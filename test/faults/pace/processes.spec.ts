@@ -74,6 +74,19 @@ for (const [name, waiters, freeAfter] of [
     expect((await next) - killedAt).toBeLessThan(LONG_TTL + SLACK);
   });
 
+scenario('an estimate that was too low is paid back in the next window', ['single'], async (world) => {
+  const { a, b } = await two(world);
+  const limits = { tokens: { limit: 1000, per: 2000 } };
+  const overspend = ({ locks, now }, key, limits) => {
+    const askedAt = now();
+    return locks.pace(key, ({ settle }) => settle({ tokens: 1500 }), { limits }).then(() => askedAt);
+  };
+  const askedAt = await a.run(overspend, world.key, limits);
+  // Half of the next window is owed, so this call fits only into the one after it.
+  const startedAt = await b.run(startTime, world.key, { limits, cost: { tokens: 600 } });
+  expect(startedAt - askedAt).toBeGreaterThan(2 * 2000);
+});
+
 scenario('a caller that gives up uses nothing', ['single', 'cluster'], async (world) => {
   const { a, b, reaches } = await two(world);
   const limits = { requests: { limit: 2, per: '1h' }, tokens: { limit: 100, per: '1h' } };
