@@ -54,8 +54,10 @@ scenario(
     await server.client.unlink(world.redisKey);
     expect(await attempt(b, world.key)).toBe('ran');
 
+    const names = await server.client.keys('*');
+    // Briefly: a release that is sent again on a new connection cannot tell a deleted key from its own first try.
     routeA.hold();
-    await server.client.unlink(await server.client.keys('*'));
+    await server.client.unlink(names);
     const ending = holder.finish();
     await routeA.when('requests', world.key);
     routeA.heal();
