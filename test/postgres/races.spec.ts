@@ -30,9 +30,11 @@ describe.each(stackNames)('with %s', (name) => {
       await locks.withLock(key, () => db.debit(id));
       handled = app.get(EventEmitter2).emitAsync('debited', id);
       await db.query('SELECT pg_sleep(0.2)');
+      // The listener must not keep the transaction from the key while it waits.
+      await locks.withLock(key, () => db.debit(id));
     });
     await handled;
-    expect(await debits()).toBe(2);
+    expect(await debits()).toBe(3);
   });
 
   it('a listener that its transaction awaits is told of `reentrant`, and with that it joins the lock', async () => {

@@ -76,9 +76,9 @@ export function requireSameMembers(instance: object, remade: object, marks: Mark
       }
     };
     if (!isSameJson(shown(remade), shown(instance)))
-      throw needsPair(
-        instance,
-        `computes \`${name}\` from an excluded field or a class that is not in \`types\``,
+      throw new Uncopyable(
+        `${classNameOf(instance)} computes \`${name}\` from an excluded field or a class that is not in \`types\`. ` +
+          'Add the classes of its fields to `types`, or give its entry a `store` and a `restore`',
       );
   }
 }
