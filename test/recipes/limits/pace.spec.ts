@@ -224,6 +224,11 @@ it('a cost may be a fraction as text, but a pause as text needs its unit', async
   expect(await usedTokens()).toBe(3);
 });
 
+it('a settlement of a limit that the call does not have says so', () =>
+  expect(
+    locks.pace('llm', ({ settle }) => settle({ token: 1 }), { limits: { tokens: { limit: 9, per: '1m' } } }),
+  ).rejects.toThrow(/`settle`.*\(tokens\)/));
+
 it('a call whose gate is released by force queues again', async () => {
   const options = { limits: { a: { limit: 1, per: '10s' } } };
   await started(options);

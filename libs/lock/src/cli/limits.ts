@@ -1,7 +1,7 @@
 // What `show` says of a key that is rate-limited or paced.
 import ms from 'ms';
 import type { RateState } from '../core/recipe-store.js';
-import type { LockState } from '../core/store.js';
+import { type LockState, WAITERS_SHOWN } from '../core/store.js';
 import type { LockService } from '../nest/lock.service.js';
 import { paceNames } from '../recipes/limits/pace-terms.js';
 import { findWindows } from '../recipes/limits/rate-limit.js';
@@ -31,7 +31,7 @@ export async function limitsOf(locks: LockService, key: string): Promise<Limits 
     placesInUse: places.holders.length,
     // The gate's holder is the call that is next.
     waiting: gate.holders.length + gate.waiting,
-    waiters: [...gate.holders, ...gate.waiters],
+    waiters: [...gate.holders, ...gate.waiters].slice(0, WAITERS_SHOWN),
   };
   if (paced.pausedFor + paced.placesInUse + paced.waiting > 0 || windows.some(({ name }) => name))
     return { windows, paced };

@@ -64,7 +64,7 @@ export function resolvePace(
     wholeUpTo(most, options.weight ?? 1) ||
     refuse('weight', options.weight, `a whole number from 1 to ${most}`);
   const rates = resolveLimits(options.limits ?? {}, label);
-  const costs = resolveCosts(options.cost ?? {}, rates, (rate) => rate.limit || Infinity);
+  const costs = resolveCosts('cost', options.cost ?? {}, rates, (rate) => rate.limit || Infinity);
   return {
     settings: { ...resolveSettings(base, options, NAMES), limit },
     weight: limit === Infinity ? 1 : weight,
@@ -75,18 +75,19 @@ export function resolvePace(
 
 /** Gives the amounts that `costs` names, each of which may be up to `most` of its limit. */
 export function resolveCosts(
+  option: 'cost' | 'settle',
   costs: Costs,
   rates: readonly Rate[],
   most: (rate: Rate) => number = () => Infinity,
 ): Map<Rate, number> {
   if (typeof costs !== 'object' || costs === null)
-    refuse('cost', costs, 'an object, such as { tokens: 500 }');
+    refuse(option, costs, 'an object, such as { tokens: 500 }');
   const amounts = new Map<Rate, number>();
   for (const [name, given] of Object.entries(costs)) {
     const rate =
       rates.find((each) => each.name === name) ??
       refuse(
-        'cost',
+        option,
         costs,
         `for the limits that \`limits\` names (${rates.map((each) => each.name).join(', ')})`,
       );
@@ -96,7 +97,7 @@ export function resolveCosts(
     // An estimate is often a quotient, such as a text's length over 4.
     const positive = ['number', 'string'].includes(typeof given) && given > 0;
     const amount = wholeUpTo(top, positive ? Math.ceil(given) : given);
-    amounts.set(rate, amount ?? refuse(`cost.${name}`, given, `a number from 0 to ${top}`));
+    amounts.set(rate, amount ?? refuse(`${option}.${name}`, given, `a number from 0 to ${top}`));
   }
   return amounts;
 }

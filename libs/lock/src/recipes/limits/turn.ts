@@ -96,7 +96,7 @@ export class HeldTurn {
   }
 
   private settle(costs: Costs): Promise<void> {
-    const amounts = resolveCosts(costs, this.terms.rates);
+    const amounts = resolveCosts('settle', costs, this.terms.rates);
     const named = this.counts.filter(({ rate }) => amounts.has(rate) && rate.limit < Infinity);
     const send = (): Promise<unknown> =>
       Promise.all(named.map((each) => each.settle(amounts.get(each.rate)!)));
