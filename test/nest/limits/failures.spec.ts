@@ -93,7 +93,9 @@ describe.each(platforms)("`counts: 'failures'` on %s", (platform) => {
   it("counts the server's own errors, but starts no block for them", async () => {
     const { login, locks } = await start();
     for (let call = 0; call < 5; call++) await login('outage').expect(500);
-    await login('right').expect(429);
+    await login('right')
+      .expect(429)
+      .expect('retry-after', /^(8\d\d|900)$/);
     expect((await look(locks)).retryAfter).toBeLessThanOrEqual(900_000);
   });
 
@@ -137,7 +139,7 @@ it('without `blockFor`, a caller whose attempts have all failed is told to wait 
   await http
     .post('/')
     .expect(429)
-    .expect('retry-after', /^(89\d|900)$/);
+    .expect('retry-after', /^(8\d\d|900)$/);
 });
 
 it("`counts: 'failures'` counts a resolver's errors", async () => {

@@ -221,17 +221,27 @@ describe('a window', () => {
 
   it('gives a short `retryAfter` only while recent attempts are what is in the way', async () => {
     const stores = [rig.sessions[0], new MemoryStore().connect(new Host('ann'))];
-    const attempt = (id: string, limit = 2) => ({ key: 'login', id, limit, per: 60_000, attemptSpan: 10_000 });
+    const attempt = (id: string, limit = 3) => ({
+      cost: 1,
+      key: 'login',
+      id,
+      limit,
+      per: 60_000,
+      attemptSpan: 10_000,
+    });
     const retryAfter = async (at: number, request: object) => {
       await rig.setClock((time = START + at));
       const [redis, memory] = await Promise.all(stores.map((store) => ask(store, 'rate', request)));
       expect(memory).toEqual(redis);
       return redis.value.retryAfter;
     };
-    for (const id of ['fails', 'hangs']) await retryAfter(0, attempt(id));
-    for (const { recipes } of stores) expect((await recipes.rates.fail(attempt('fails', 1))).value).toBe(false);
+    for (const id of ['fails', 'errs', 'hangs']) await retryAfter(0, attempt(id));
+    for (const { recipes } of stores) {
+      await recipes.rates.fail({ ...attempt('fails'), blockFor: 1000 });
+      await recipes.rates.settle(attempt('errs'), 1);
+    }
     expect(await retryAfter(9000, attempt('early'))).toBe(1000);
-    expect(await retryAfter(9000, attempt('stricter', 1))).toBe(51_000);
+    expect(await retryAfter(9000, attempt('stricter', 2))).toBe(51_000);
     expect(await retryAfter(11_000, attempt('late'))).toBe(49_000);
   });
 

@@ -102,7 +102,7 @@ export class Tally {
   private end(answered = true, serverError = false): void {
     for (const attempt of this.attempts.splice(0)) {
       if (this.succeeded && answered) attempt.takeBack();
-      else if (!serverError) void attempt.fail();
+      else void attempt.fail(!serverError);
     }
     for (const count of this.counts) count.keep();
   }

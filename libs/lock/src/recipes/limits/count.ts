@@ -110,10 +110,14 @@ export class Count {
     this.publish('counted', { cost: this.past + this.request.cost });
   }
 
-  /** Keeps it as an attempt that has failed, which may start a block. Never rejects. */
-  async fail(): Promise<void> {
-    const request = { ...this.request, blockFor: this.rate.blockFor };
+  /** Keeps it as an attempt that has failed, and so is no longer in progress. Never rejects. */
+  async fail(mayBlock: boolean): Promise<void> {
     if (!this.open) return;
+    const request = { ...this.request, blockFor: this.rate.blockFor };
+    if (!mayBlock || !request.blockFor) {
+      this.keep();
+      return void this.rates.settle(request, request.cost);
+    }
     this.crowded = false;
     this.keep();
     // If Redis is away, the attempt stays counted, and only starts no block.

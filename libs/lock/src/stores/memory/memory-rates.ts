@@ -17,6 +17,7 @@ const { entriesMax, entriesPerCall, slots } = RATE_WINDOW;
 interface Amount {
   time: number;
   amount: number;
+  settled?: boolean;
 }
 
 /** The calls on one key, kept as the script for Redis keeps them. */
@@ -45,7 +46,7 @@ class Window {
     if (blocks) this.block(blockFor, time);
     const { used, resetAfter, blockedFor } = this.inspect(time);
     let untilRoom = surplus > 0 && (!allowed || cost === 0) ? this.timeUntilFreed(surplus, time) : 0;
-    if (!allowed && attemptSpan && this.entriesSince(time - attemptSpan) >= surplus)
+    if (!allowed && attemptSpan && this.inProgressSince(time - attemptSpan) >= surplus)
       untilRoom = Math.min(untilRoom, ATTEMPT_RETRY);
     return {
       allowed,
@@ -72,7 +73,7 @@ class Window {
     this.forget(time);
     const call = this.remove(id);
     if (call) this.enter(call.time, call.amount);
-    if (!call || !blockFor || this.used() - this.entries < limit || this.blockEnd > time) return false;
+    if (!call || this.used() - this.entries < limit || this.blockEnd > time) return false;
     this.block(blockFor, time);
     return true;
   }
@@ -95,7 +96,7 @@ class Window {
     this.entries -= call?.amount ?? 0;
     const debt = Math.max(Math.min(this.used() + due - request.limit, extra, due - 1), 0);
     // It replaces the call where that stands in the order.
-    this.add(id, due - debt, at);
+    this.add(id, due - debt, at, true);
     if (debt > 0) this.enter(at + this.per, debt);
     return { cost: due, debt };
   }
@@ -115,10 +116,10 @@ class Window {
     return { key, per, used, resetAfter, blockedFor };
   }
 
-  private add(id: string, cost: number, time: number): void {
+  private add(id: string, cost: number, time: number, settled = false): void {
     const amount = Math.min(cost, entriesPerCall);
     this.end = Math.max(this.end, time + this.per);
-    this.calls.set(id, { time, amount });
+    this.calls.set(id, { time, amount, settled });
     this.entries += amount;
     if (cost > amount) this.enter(time, cost - amount);
   }
@@ -151,11 +152,8 @@ class Window {
     return [...this.ledger.values()].reduce((total, { amount }) => total + amount, this.entries);
   }
 
-  private entriesSince(start: number): number {
-    return [...this.calls.values()].reduce(
-      (total, { time, amount }) => total + (time >= start ? amount : 0),
-      0,
-    );
+  private inProgressSince(start: number): number {
+    return [...this.calls.values()].filter(({ time, settled }) => time >= start && !settled).length;
   }
 
   /** Milliseconds until this amount has left the window, or the whole window if it has less. */

@@ -40,7 +40,7 @@ export class RedisRates implements RateStore {
     void this.submit(key, per, { action: `fold ${per}`, id }, nothing);
   }
 
-  fail({ key, id, per, limit, blockFor = 0 }: RateRequest): Reply<Answer<boolean>> {
+  fail({ key, id, per, limit, blockFor }: RateRequest): Reply<Answer<boolean>> {
     return this.submit(key, per, { action: `fail ${per} ${limit} ${blockFor}`, id }, Boolean);
   }
 

@@ -48,6 +48,15 @@ local function countPlainCall(key, id, per, limit, live)
   return math.ceil(per - age / 1000) * limit + (limit - live - 1)
 end
 
+-- These are given back if they succeed. An attempt that has ended otherwise is settled, or in the ledger.
+local function attemptsInProgress(key, span)
+  local attempts = 0
+  for _, name in ipairs(call('ZRANGEBYSCORE', key, micros - span * 1000, micros)) do
+    if string.sub(name, -1) ~= '${SETTLED}' then attempts = attempts + 1 end
+  end
+  return attempts
+end
+
 -- The call whose limits are being counted, whether one has refused it, and the key, per and cost of each count so far.
 -- Taking those back here, in the same script call, keeps a refused call from being in any other's way.
 local caller, refused, counted, countedEnd = nil, false, {}, 0
@@ -85,8 +94,7 @@ function actions.count(key, id, per, limit, cost, blockFor, attemptSpan)
   end
   if surplus > 0 and (verdict == REFUSED or cost == 0) then retryAfter = timeUntilFreed(window, surplus) end
   if verdict == REFUSED then
-    -- A failed attempt is in the ledger. Recent entries are still in progress, and are given back if they succeed.
-    if attemptSpan > 0 and call('ZCOUNT', key, micros - attemptSpan * 1000, micros) >= surplus then
+    if attemptSpan > 0 and attemptsInProgress(key, attemptSpan) >= surplus then
       retryAfter = math.min(retryAfter, ATTEMPT_RETRY)
     end
     if blockFor > 0 and not blocked then
@@ -111,10 +119,10 @@ function actions.fold(key, id, per)
   return OK
 end
 
--- The ledger then has the attempts that have failed, and the entries are those still in progress.
+-- The ledger then has the attempts that have failed, and only those lead to a block.
 function actions.fail(key, id, per, limit, blockFor)
   local window = open(key, per)
-  if not fold(window, id) or blockFor == 0 or window.folded < limit or window.blockEnd > micros then return 0 end
+  if not fold(window, id) or window.folded < limit or window.blockEnd > micros then return 0 end
   block(window, blockFor)
   return 1
 end
