@@ -62,14 +62,14 @@ export class Deadline implements Task, CallDeadline {
   heard(answer: { readonly status: string }): void {
     this.failure = answer.status === 'unavailable' ? (answer as Failure) : undefined;
     // A script's first call on a new Redis would otherwise always fail, unless it had a long `wait`.
-    if (this.failure?.startingUp) this.allowForPause();
+    if (this.failure?.startingUp) this.allowForPause(this.failure.startingUp);
   }
 
-  /** Makes room, once, for the shortest quiet period. */
-  allowForPause(): void {
+  /** Makes room, once, for a pause of that length. */
+  allowForPause(span = QUIET_MIN): void {
     if (this.paused) return;
     this.paused = true;
-    this.scheduler.schedule(this, Math.max(this.due, now() + QUIET_MIN + GRACE / 2));
+    this.scheduler.schedule(this, Math.max(this.due, now() + span + GRACE / 2));
   }
 
   unavailable(): LockUnavailableError {

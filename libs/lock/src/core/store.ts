@@ -39,8 +39,8 @@ export interface Failure {
   readonly retryIn: number;
   /** Set during a quiet period: how long that may last. */
   readonly retryAfter?: number;
-  /** Redis answers, and the store is only waiting out its first quiet period. */
-  readonly startingUp?: boolean;
+  /** Set if Redis answers, and the store is only getting ready for its first lock: how long that may take. */
+  readonly startingUp?: number;
 }
 
 /** `id` and `limit` are given where they differ from the claim's. */

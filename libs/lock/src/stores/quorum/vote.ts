@@ -25,7 +25,7 @@ export function having<T extends Status, S extends T['status']>(
 
 export function noMajority(heard: Status[]): Failure {
   const failures = having(heard, 'unavailable') as Failure[];
-  const { retryAfter, startingUp } = failures.find((each) => each.retryAfter) ?? {};
+  const { retryAfter, startingUp } = failures.find((each) => each.retryAfter ?? each.startingUp) ?? {};
   const cause = new Error('no majority of the servers agreed', { cause: failures[0]?.cause });
   // A vote that is cut short may still be applied by those that have not answered.
   return { ...failure(cause, true), retryAfter, startingUp };

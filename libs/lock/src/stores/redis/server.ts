@@ -6,6 +6,7 @@ import {
   HEARTBEAT_WHILE_QUIET,
   OUT_OF_TOUCH,
   POLL,
+  QUIET_MIN,
   RETRY_LATER,
 } from '../../core/time-limits.js';
 import type { Header } from './batching/batch.js';
@@ -19,6 +20,7 @@ import { BatchChecks } from './recovery/batch-checks.js';
 import { Membership } from './recovery/membership.js';
 import { type Seal, Seals } from './recovery/seals.js';
 import type { RecoverySnapshot } from './recovery/snapshot.js';
+import { IDLE_GOOD_FOR } from './scripts/heartbeat.js';
 import type { Script } from './scripts/script.js';
 import { AddressCheck } from './topology/address-check.js';
 import type { Placement } from './topology/placement.js';
@@ -202,7 +204,8 @@ export class Server implements BatchServer {
     if (eviction.unsafe && expiresAt !== undefined) return failure(eviction.unsafe, false, RETRY_LATER);
     if (Math.min(lease, OUT_OF_TOUCH) <= provenLease) return undefined;
     // Proving the first lease is the last step of start-up, so a call with no `wait` is given the time for it.
-    return { ...failure(UNPROVEN, false, POLL), startingUp: provenLease === 0 };
+    const proofTakes = this.placement.idleness.waking ? IDLE_GOOD_FOR : QUIET_MIN;
+    return { ...failure(UNPROVEN, false, POLL), startingUp: provenLease === 0 ? proofTakes : undefined };
   }
 
   obstacle(): Error | undefined {
@@ -259,7 +262,11 @@ export class Server implements BatchServer {
 
   quietFailure(): Failure {
     const retryAfter = Math.max(this.membership.quietFor(), 1);
-    return { ...failure(QUIET, true, POLL), retryAfter, startingUp: this.context.starting };
+    return {
+      ...failure(QUIET, true, POLL),
+      retryAfter,
+      startingUp: this.context.starting ? QUIET_MIN : undefined,
+    };
   }
 
   overlapFor(): number {
