@@ -200,7 +200,7 @@ scenario(
 
 scenario(
   'a call that cannot wait takes no later key before its first',
-  ['cluster', 'quorum'],
+  ['single', 'cluster', 'quorum'],
   async (world) => {
     const route = await ownRoute(world);
     const locks = await world.service(route);

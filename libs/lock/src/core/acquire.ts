@@ -1,5 +1,5 @@
 import { type Cancellation, either, fromSignal } from './cancellation.js';
-import { adoptKey, claimKey } from './claim-key.js';
+import { adoptKey, claimKey, ONE_TRY } from './claim-key.js';
 import type { ClaimTable } from './claim-table.js';
 import { Alarm, now } from './clock.js';
 import { Deadline } from './deadline.js';
@@ -120,10 +120,11 @@ export class LockCall {
     this.deadlockWarning?.clear();
   }
 
-  private take(key: string, waitEnd: number): Promise<Entry> {
+  private take(key: string, waitEnd: number, onDelayed?: () => void): Promise<Entry> {
     const { table, deadline, request, transactions } = this;
     const readable = visible(transactions).filter(({ outerCode }) => outerCode || !request.listens);
-    const joiner = { deadline, waitEnd, transactions: readable, onQueued: (): void => this.announceWait() };
+    const onQueued = (): void => this.announceWait();
+    const joiner = { deadline, waitEnd, transactions: readable, onQueued, onDelayed };
     this.cancellation?.throwIfCancelled();
     if (request.adopts) return adoptKey(table, this.waiter(key, `${request.adopts}/${this.id}`));
     const own = this.joinable(key);
@@ -150,9 +151,9 @@ export class LockCall {
     }
   }
 
-  private claim(key: string, { waitEnd, onQueued }: Joiner): Promise<Entry> {
+  private claim(key: string, joiner: Joiner): Promise<Entry> {
     const id = this.claims++ === 0 ? this.id : `${this.id}/${this.claims}`;
-    return claimKey(this.table, this.waiter(key, id), waitEnd, onQueued, this.request.piggyback);
+    return claimKey(this.table, this.waiter(key, id), joiner, this.request.piggyback);
   }
 
   private waiter(key: string, id: string): Waiter {
@@ -162,32 +163,19 @@ export class LockCall {
     return new Waiter(key, id, this.note, settings, this.deadline, nested, patient);
   }
 
-  /**
-   * Waits for keys in sorted order only, so calls cannot deadlock. Free keys are tried many at a time,
-   * and those beyond the first busy one are given back before waiting for it.
-   */
+  /** Waits for keys in sorted order only, so calls cannot deadlock. Free keys are taken many at a time. */
   private async takeAll(): Promise<Entry[]> {
-    const { request, deadline } = this;
+    const { request } = this;
     const entries: Entry[] = (this.entries = []);
     const sorted = request.keys.toSorted();
     const reenters = sorted.some((key) => this.joinable(key));
-    for (
-      let width = reenters || this.startsAlone(sorted[0]) ? 1 : FIRST_TRY_MAX;
-      entries.length < sorted.length;
-    ) {
-      const keys = sorted.slice(entries.length, entries.length + width);
-      // One key is waited for. Several are only tried.
-      const tries = await Promise.allSettled(
-        keys.map(async (key) => this.take(key, width > 1 ? 0 : deadline.waitEnd)),
-      );
-      let refusal: PromiseRejectedResult | undefined;
-      for (const tried of tries) {
-        if (tried.status === 'rejected') refusal ??= tried;
-        else if (refusal) void tried.value.leave();
-        else entries.push(tried.value);
-      }
-      if (refusal && (width === 1 || !(refusal.reason instanceof LockBusyError))) throw refusal.reason;
-      width = refusal || reenters ? 1 : width * 8;
+    // Two calls that ask for all their keys at once can each get some, and would both be refused if they cannot wait.
+    let width = request.settings.wait === 0 ? 1 : FIRST_TRY_MAX;
+    while (entries.length < sorted.length) {
+      if (reenters || this.isAskedFor(sorted[entries.length])) width = 1;
+      const end = entries.length + width;
+      await this.takeNext(sorted.slice(entries.length, end), entries);
+      width = entries.length < end ? 1 : width * 8;
     }
     if (!request.settings.renew) await this.restartLeases();
     const places = new Map(request.keys.map((key, place) => [key, place]));
@@ -195,12 +183,37 @@ export class LockCall {
   }
 
   /**
-   * A key on which this instance has waiters is known to be busy. And on several servers, two calls could each get
-   * some of the keys, and would both be refused if they cannot wait.
+   * Queues for the first key, so that no later call passes this one, and tries the others beside it.
+   * Those beyond a key that is not granted at once are given back, since that one has to be waited for.
    */
-  private startsAlone(key: string): boolean {
-    const { queues, store } = this.table;
-    return queues.has(key) || (this.request.settings.wait === 0 && !store.onOneServer?.(key));
+  private async takeNext([first, ...others]: string[], entries: Entry[]): Promise<void> {
+    let decide!: (granted: boolean) => void;
+    const atOnce = new Promise<boolean>((resolve) => (decide = resolve));
+    const taking = this.take(first, this.deadline.waitEnd, () => decide(false));
+    taking.then(
+      () => decide(true),
+      () => decide(false),
+    );
+    // A call that cannot wait repeats a claim whose reply was lost, since a new one could find it in the way.
+    const tryEnd = this.request.settings.wait === 0 ? this.deadline.waitEnd : ONE_TRY;
+    const tries = await Promise.allSettled(others.map(async (key) => this.take(key, tryEnd)));
+    this.deadline.key = first;
+    const granted = await atOnce;
+    const kept: Entry[] = [];
+    for (const [index, tried] of tries.entries()) {
+      if (tried.status === 'rejected') continue;
+      if (granted && kept.length === index) kept.push(tried.value);
+      else void tried.value.leave();
+    }
+    entries.push(await taking, ...kept);
+    const refusal = tries.find((tried) => tried.status === 'rejected');
+    if (granted && refusal && !(refusal.reason instanceof LockBusyError)) throw refusal.reason;
+  }
+
+  /** Whether this instance has waiters on `key`, or one of the call's transactions has claimed it. */
+  private isAskedFor(key: string): boolean {
+    const { queues, sharedClaims } = this.table;
+    return queues.has(key) || sharedClaims.find(this.transactions, key).length > 0;
   }
 
   /** Fixed leases that were granted at different times all start now. */

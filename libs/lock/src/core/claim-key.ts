@@ -3,12 +3,15 @@ import { now } from './clock.js';
 import { LockBusyError, LockLostError, LockUnavailableError } from './errors.js';
 import { Lease } from './lease.js';
 import type { Piggyback } from './piggyback.js';
-import { Entry } from './reentry.js';
+import { Entry, type Joiner } from './reentry.js';
 import { HANDOVER_MAX, isFresh, requestExpiry } from './time-limits.js';
 import { type Waiter, WaitQueue } from './wait-queue.js';
 
 /** Past this many waiting claims in an instance, new calls are refused rather than left to fill the heap. */
 export const WAITERS_MAX = 250_000;
+
+/** The `waitEnd` of a key that is only tried beside others. It counts as busy unless it is granted at once. */
+export const ONE_TRY = -1;
 
 /** Asking again renews a grant. Without this bound, a claim whose grants always come late would block the key. */
 const LATE_GRANTS_MAX = 3;
@@ -19,8 +22,7 @@ const TOO_SLOW = new Error('Redis keeps taking over half of `ttl` to answer; set
 export async function claimKey(
   table: ClaimTable,
   waiter: Waiter,
-  waitEnd: number,
-  onQueued: () => void,
+  { waitEnd, onQueued, onDelayed }: Joiner,
   piggyback?: Piggyback<unknown>,
 ): Promise<Entry> {
   const { key, ttl, deadline } = waiter;
@@ -58,7 +60,9 @@ export async function claimKey(
       mayBeInStore =
         answer.status === 'unavailable' ? sentEarlier || answer.sent : answer.status === 'queued';
       if (answer.status === 'busy' && lastTry) throw new LockBusyError(key, answer.retryAfter);
+      if (waitEnd === ONE_TRY) throw new LockBusyError(key, answer.retryIn);
 
+      onDelayed?.();
       waiter.unopposed = false;
       if (!lastTry) (table.queues.get(key) ?? new WaitQueue(key, table.queues)).keep(waiter, answer);
       if (answer.status !== 'unavailable') onQueued();

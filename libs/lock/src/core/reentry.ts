@@ -11,6 +11,8 @@ export interface Joiner {
   /** The transactions whose writes it can read. */
   readonly transactions: readonly Transaction[];
   onQueued(): void;
+  /** The store did not grant its claim at once, whether it queued that or could not. */
+  onDelayed?(): void;
 }
 
 /**
