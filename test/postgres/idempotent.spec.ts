@@ -129,6 +129,28 @@ describe.each(stackNames)('with %s', (name) => {
     expect([await retry(), charges, await debits()]).toEqual(['charge-1', 1, 1]);
   });
 
+  it('a duplicate that waits in the outer transaction gets no value that an inner one then rolls back', async () => {
+    const { locks, key } = await start();
+    const pay = () => locks.idempotent(key, () => 'paid');
+    const [paid, mayFail] = [gate(), gate()];
+    await db.transaction(async () => {
+      const inner = failureOf(
+        locks.transaction(() =>
+          pay()
+            .then(paid.open)
+            .then(() => mayFail)
+            .then(rollBack),
+        ),
+      );
+      await paid;
+      const duplicate = failureOf(pay());
+      await locks.inspect(key);
+      mayFail.open();
+      await inner;
+      expect((await duplicate).code).toBe('RESULT_NOT_KEPT');
+    });
+  });
+
   it('a savepoint that succeeds in a transaction that is rolled back is not replayed as a success', async () => {
     const { pay, retry, debits } = await startPayments([Idempotent(keyOf)]);
     await failureOf(db.transaction(() => db.transaction(pay, 'savepoint').then(rollBack)));

@@ -114,6 +114,11 @@ describe('a decorator above it', () => {
     async payInTime() {
       return work();
     }
+    @around((proceed) => (void proceed(), Promise.resolve(commit()).then(() => proceed())))
+    @Idempotent('pay')
+    async payOrTryAgain() {
+      return work();
+    }
     @around(async (proceed) => Object.assign(await proceed(), { seen: ++runs }))
     @Idempotent('pay')
     async payAndMark() {
@@ -212,6 +217,15 @@ describe('a decorator above it', () => {
     expect(await failureOf(payments.payInTime())).toBe(REFUSED);
     finish.open();
     expect(await payments.pay()).toEqual({ run: 1 });
+  });
+
+  it('a second try during the work gets the result of the first', async () => {
+    const { payments, locks } = await start();
+    const working = gate();
+    // The work lasts until the second try has read that there is no result yet.
+    during = async () => (working.open(), await locks.inspect('pay'), locks.inspect('pay'));
+    commit = () => working;
+    expect(await payments.payOrTryAgain()).toEqual({ run: 1 });
   });
 
   it('keeps no lock that it takes itself', async () => {
