@@ -43,10 +43,12 @@ scenario('contenders take turns while their slot moves to a new shard', ['cluste
   const cluster = await world.start({ replicas: 0, nodeTimeout: 60_000 });
   const [a, b] = await Promise.all([world.service(cluster), world.service(cluster)]);
   const [shard] = await Promise.all([cluster.addShard(), world.granting(a), world.granting(b)]);
-  const holder = await hold(a, `${world.key}:held`);
+  // A shard begins with a quiet period in which no renewal counts, so the lease must outlast that.
+  const holder = await hold(a, `${world.key}:held`, { ttl: 10_000 });
   const contention = contend(world, [a, b]);
 
   await cluster.moveSlot(world.redisKey, shard, contention.progress);
+  await until(async () => (await shard.client.keys('lock:~locked:record:*')).length > 0, 'its quiet period');
   await contention.progress();
 
   expect(await contention.stop()).toEqual(UNDISTURBED);
