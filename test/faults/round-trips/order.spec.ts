@@ -52,3 +52,17 @@ scenario('a call holds no later key while its first is out of reach', ['cluster'
   await locks.close();
   await call;
 });
+
+scenario('a call holds no later key while its transaction waits for the first', ['single'], async (world) => {
+  const { a, b } = await behindProxy(world);
+  const [first, second] = keysOf(world);
+  const holder = await hold(b, first);
+  const both = a.transaction(() =>
+    Promise.all([a.withLock(first, () => {}, patiently), a.withLock([first, second], () => {}, patiently)]),
+  );
+  await until(async () => (await b.inspect(first)).waiting === 1, 'the transaction to queue');
+
+  expect(await attempt(b, second)).toBe('ran');
+  await holder.finish();
+  await both;
+});
