@@ -22,7 +22,7 @@ async function useEverything(locks, key, quorum) {
 
   const handed = await locks.acquire(key, { ...long, renew: false });
   await Promise.all([once(handed.signal, 'abort'), locks.release(key, handed.id)]);
-  const abandoned = await locks.acquire(`${key}3`, { ttl: 300, renew: false });
+  const abandoned = await locks.acquire(`${key}3`, { ttl: 1000, renew: false });
   if (!abandoned.signal.aborted) await once(abandoned.signal, 'abort');
 
   let leadership;

@@ -79,6 +79,19 @@ scenario(
   },
 );
 
+scenario(
+  'a look that is answered after the work began leaves the turn confirmed',
+  ['single'],
+  async (world) => {
+    const server = await world.start();
+    const jobs = jobsOf(await world.service(server, { ttl: '30s' }));
+    const turn = { key: world.key, id: 'runner', per: 3_600_000, slack: 0, tick: 0, age: 0 };
+    await jobs.turn(turn, true, now() + 5000);
+    await Promise.all([jobs.turn(turn, false, now() + 5000), jobs.confirm(turn.key, turn.id)]);
+    expect(jobs.known.get(turn.key)).toMatchObject({ id: 'runner', confirmed: true });
+  },
+);
+
 scenario('a turn that was given back is not put back', ['single'], async (world) => {
   const server = await world.start();
   const [a, b] = await Promise.all([world.service(server), world.service(server)]);
@@ -116,7 +129,9 @@ scenario(
     const jobs = jobsOf(late.locks);
     const turn = jobs.turn.bind(jobs);
     let flushed = false;
-    const asked = jest.spyOn(jobs, 'turn').mockImplementation(async (request, takes, expiresAt) => {
+    const asked = jest.spyOn(jobs, 'turn').mockImplementation(async (request, takes, expiresAt, ifHeld) => {
+      // It asks only once it has the lock, as it does when it had to queue.
+      if (ifHeld) return { status: 'unavailable' };
       // Its looks find the turn due, as they would have just before the other ran.
       if (!takes) return { status: 'ok', value: 'due' };
       if (!flushed) await server.client.flushall();

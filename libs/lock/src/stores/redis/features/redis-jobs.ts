@@ -32,7 +32,8 @@ export class RedisJobs implements JobStore {
     const operation = this.operation(key, { action, id, expiresAt, keepFor }, (outcome) => {
       const [number, taker, left, ...mark] = outcome as [number, string?, ...number[]];
       const state = TURN_STATES[number];
-      if (taker) {
+      // A look may find this call's own turn after that was confirmed or given back, and must not undo either.
+      if (taker && (takes || state === 'spent')) {
         const turn = {
           key,
           id: taker,
