@@ -78,6 +78,15 @@ describe.each(stackNames)('with %s', (name) => {
 
   if (!packages.includes(name)) return;
 
+  it('a REQUIRES_NEW transaction gets no pending result, on which it could commit before a rollback', async () => {
+    const { locks, key } = await start();
+    const pay = () => locks.idempotent(key, () => 'paid', { wait: 100 });
+    await db.transaction(async () => {
+      await pay();
+      expect(await failureOf(separately(pay))).toBeInstanceOf(LockBusyError);
+    });
+  });
+
   it('a REQUIRES_NEW transaction does not join a lock whose writes it cannot read', async () => {
     const { locks, id, key } = await start();
     await db.transaction(async () => {

@@ -10,6 +10,7 @@ import {
   concatMap,
   defer,
   firstValueFrom,
+  from,
   lastValueFrom,
   Observable,
   merge,
@@ -119,6 +120,11 @@ describe('a decorator above it', () => {
     async payOrTryAgain() {
       return work();
     }
+    @around((proceed) => from(proceed()))
+    @Locked('order')
+    async payEagerly(): Promise<any> {
+      return work();
+    }
     @around(async (proceed) => Object.assign(await proceed(), { seen: ++runs }))
     @Idempotent('pay')
     async payAndMark() {
@@ -226,6 +232,15 @@ describe('a decorator above it', () => {
     during = async () => (working.open(), await locks.inspect('pay'), locks.inspect('pay'));
     commit = () => working;
     expect(await payments.payOrTryAgain()).toEqual({ run: 1 });
+  });
+
+  it('keeps no lock for a stream of its own that nobody subscribes to', async () => {
+    const { payments, isFree } = await start();
+    const working = gate();
+    during = working.open;
+    void payments.payEagerly();
+    await working;
+    await eventually(async () => expect(await isFree('order')).toBe(true));
   });
 
   it('keeps no lock that it takes itself', async () => {

@@ -133,7 +133,8 @@ function follow(transaction: Transaction, source: Observable<unknown>): Observab
     const subscription = transaction.within(() => watched.subscribe(relay));
     const stop = (): void => {
       subscription.unsubscribe();
-      void transaction.end(emittedWithLocks ? 'committed' : 'failed');
+      // The outer code has either given its value, or has no result that waits for it.
+      void transaction.end('committed');
     };
     return () => {
       const running = calls.filter(({ unstoppable }) => unstoppable);
