@@ -170,6 +170,17 @@ describe.each(stackNames)('with %s', (name) => {
     expect([await retry(), charges]).toEqual(['RESULT_NOT_KEPT', 1]);
   });
 
+  if (name === 'MikroORM') {
+    it("a subscriber that throws after the commit causes no second run, even with 'rerun'", async () => {
+      const { em } = (db.providers[0] as any).useValue;
+      const afterTransactionCommit = jest.fn().mockImplementationOnce(rollBack);
+      em.getEventManager().registerSubscriber({ afterTransactionCommit });
+      const { pay, retry, debits } = await startPayments([Idempotent(keyOf, rerun)]);
+      await failureOf(db.transaction(pay));
+      expect([await retry(), await debits()]).toEqual(['charge-1', 1]);
+    });
+  }
+
   it('a suite that wraps each test in a transaction sets untilCommit: false, and nothing waits for its end', async () => {
     const decorators = [Idempotent(keyOf), Locked('wallet:{0}'), db.Transactional()];
     const { pay, id, rivalEnters, debits } = await startPayments(decorators, undefined, {
