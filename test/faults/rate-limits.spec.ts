@@ -9,7 +9,11 @@ scenario(
   async (world) => {
     const { a, b, proxy } = await behindProxy(world);
     const remaining = async () => (await b.rateLimit(world.key, { ...hourly, cost: 0 })).remaining;
-    const crowd = () => Promise.all(Array.from({ length: 1500 }, () => b.rateLimit(world.key, hourly)));
+    // In parts, since making 1,500 calls at once can block a busy test process for longer than they wait.
+    async function crowd() {
+      for (let part = 0; part < 15; part++)
+        await Promise.all(Array.from({ length: 100 }, () => b.rateLimit(world.key, hourly)));
+    }
     await a.rateLimit(world.key, hourly);
     await crowd();
     void proxy.when('requests', 'count 3600000', () => proxy.hold('replies'));
