@@ -8,9 +8,11 @@ import { SubscribeMessage, WebSocketGateway } from '@nestjs/websockets';
 import { Idempotent, Locked, LockLostError, LockService, ResultNotKeptError } from 'nestjs-locked';
 import {
   concatMap,
+  concatWith,
   defer,
   firstValueFrom,
   from,
+  ignoreElements,
   lastValueFrom,
   Observable,
   merge,
@@ -583,4 +585,31 @@ it("on a microservice, a lock lasts until a global interceptor's commit, althoug
   expect(await holders()).toBe(1);
   mayCommit.open();
   await eventually(async () => expect(await holders()).toBe(0));
+});
+
+it('after a timeout, a commit that follows the value and fails leaves no success to replay', async () => {
+  const [working, finish] = [gate(), gate()];
+  during = () => (working.open(), finish);
+  commit = jest.fn().mockImplementationOnce(() => new Promise(setImmediate).then(refuse));
+  let timeouts = 1;
+  const timeout = {
+    intercept: (_, next) => (timeouts-- > 0 ? race(next.handle(), working.then(refuse)) : next.handle()),
+  };
+  const commitsLast = {
+    intercept: (_, next) =>
+      next.handle().pipe(concatWith(defer(async () => commit()).pipe(ignoreElements()))),
+  };
+  @Controller()
+  class Payments {
+    @Post()
+    @UseInterceptors(timeout, commitsLast)
+    @Idempotent('payment')
+    async pay() {
+      return work();
+    }
+  }
+  const { http } = await startApp({ controllers: [Payments], lock: redis.options });
+  expect((await http.post('/')).status).toBe(500);
+  finish.open();
+  expect((await http.post('/')).status).toBe(410);
 });

@@ -15,7 +15,7 @@ import {
 import { Alarm } from '../../core/clock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { SUBSCRIBER_WAIT } from '../../core/time-limits.js';
-import type { OuterCode, Transaction } from '../../core/transaction.js';
+import type { Outcome, OuterCode, Transaction } from '../../core/transaction.js';
 import { alsoStream } from '../decorators/return-value.js';
 
 /** A call that the outer code has made to one of our wrappers. */
@@ -131,20 +131,21 @@ function follow(transaction: Transaction, source: Observable<unknown>): Observab
     const relay = new Subject();
     relay.subscribe(subscriber);
     const subscription = transaction.within(() => watched.subscribe(relay));
-    const stop = (): void => {
+    const stop = (outcome: Outcome): void => {
       subscription.unsubscribe();
-      // The outer code has either given its value, or has no result that waits for it.
-      void transaction.end('committed');
+      void transaction.end(outcome);
     };
     return () => {
       const running = calls.filter(({ unstoppable }) => unstoppable);
       if (!transaction.open) return;
-      if (emittedWithLocks || running.length === 0) return stop();
+      // The outer code has either given its value, or has no result that waits for it.
+      if (emittedWithLocks || running.length === 0) return stop('committed');
       // The work goes on without its subscriber, so the outer code stays subscribed until it has committed.
-      relay.subscribe({ next: stop, error: stop });
+      // If it has not ended with its value, its commit may still fail, and nobody would see that.
+      relay.subscribe({ next: () => stop('failed'), error: () => stop('failed') });
       for (const { answer } of running)
         answer?.then(
-          (value) => isObservable(value) && stop(),
+          (value) => isObservable(value) && stop('committed'),
           () => undefined,
         );
     };
