@@ -25,7 +25,8 @@ const transactions = new WeakMap<EntityManager, Transaction>();
 
 export function watchTypeorm(manager: LockManager): void {
   const storage: Storage | undefined = typeormTransactionalStorage();
-  if (storage) manager.transactions.addSource(() => openTransactions(layersOf(storage)));
+  if (!storage) return;
+  manager.transactions.addSource(() => (storage.driver?.store ? openTransactions(layersOf(storage)) : []));
 }
 
 /** Outermost first. */
