@@ -42,6 +42,7 @@ export class FirstRun<T> {
     } catch (error) {
       this.outcome = { error };
     }
+    this.flight.workEnded = true;
   }
 
   result(): Promise<Remembered> {

@@ -14,6 +14,8 @@ export class Flight {
   land!: (result: StoredResult | undefined) => void;
   /** Some outer code has given up on the call, or has made it again, while its work was running. */
   abandoned = false;
+  /** The work has returned or thrown, so outer code that ends from now on is no timeout. */
+  workEnded = false;
   readonly whenAbandoned: Promise<undefined>;
   private announceAbandoned!: (nothing: undefined) => void;
   private readonly returned: Promise<() => StoredResult>;
@@ -87,9 +89,9 @@ export class Flight {
    */
   private allowForTimeout(ended: Transaction, layers: readonly Transaction[]): void {
     const inside = layers.slice(layers.indexOf(ended) + 1);
-    if (this.hasReturned || inside.some(({ open }) => !open)) return;
+    if (this.workEnded || inside.some(({ open }) => !open)) return;
     this.leave([ended]);
-    process.nextTick(() => this.hasReturned || this.leave(layers.filter(({ open }) => !open)));
+    process.nextTick(() => this.workEnded || this.leave(layers.filter(({ open }) => !open)));
   }
 
   private leave(outerCode: Transaction[]): void {
