@@ -42,7 +42,9 @@ describe.each(stackNames)('with %s', (name) => {
     class Fees {
       @Locked('wallet:{0}', { ttl: '1s', wait: '2s' })
       @OnEvent('stuck')
-      async stuck(_id: number) {}
+      async stuck(id: number) {
+        await db.debit(id);
+      }
 
       @Locked('wallet:{0}', { reentrant: true })
       @OnEvent('joins')
