@@ -49,7 +49,7 @@ export class HeldLock implements Lock, LossListener {
     this.#keys = keys;
     this.#entries = entries;
     this.#label = label;
-    for (const { lease } of entries) lease.listeners.push(this);
+    for (const { lease } of entries) lease.listeners.add(this);
   }
 
   /** The locks that the present call chain holds through `table`, innermost first. */
@@ -210,7 +210,7 @@ export class HeldLock implements Lock, LossListener {
     this.publish('released', { held: time - this.#since, error: this.#loss });
     for (const { lease } of this.#entries) {
       // The last listener stays, to hear if the release finds the lease gone.
-      if (lease.listeners.length > 1) lease.listeners.splice(lease.listeners.indexOf(this), 1);
+      if (lease.listeners.size > 1) lease.listeners.delete(this);
     }
   }
 

@@ -58,7 +58,7 @@ export class Lease implements Grant, Task, Indexed {
   awaitsCommit = false;
   /** Why it was lost. */
   loss: Error | undefined = undefined;
-  readonly listeners: LossListener[] = [];
+  readonly listeners = new Set<LossListener>();
   place = -1;
   due = Infinity;
   slot = -1;
@@ -285,7 +285,7 @@ export class Lease implements Grant, Task, Indexed {
 
   private lose(why: string, cause?: Error): false {
     this.loss ??= new Error(why, cause && { cause });
-    for (const listener of [...this.listeners]) listener.lost(this);
+    for (const listener of this.listeners) listener.lost(this);
     return false;
   }
 

@@ -25,8 +25,7 @@ const transactions = new WeakMap<EntityManager, Transaction>();
 
 export function watchTypeorm(manager: LockManager): void {
   const storage: Storage | undefined = typeormTransactionalStorage();
-  if (!storage) return;
-  manager.transactions.addSource(() => (storage.driver?.store ? openTransactions(layersOf(storage)) : []));
+  if (storage) manager.transactions.addSource(() => openTransactions(layersOf(storage)));
 }
 
 /** Outermost first. */
