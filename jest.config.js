@@ -14,9 +14,8 @@ module.exports = {
   testEnvironment: 'node',
   roots: (suite ? [suite] : folders).map((name) => `<rootDir>/test/${name}`),
   testRegex: '\\.spec\\.ts$',
-  // `npm test` waits for much of its time, so one more worker uses the idle cores. The suites that break servers get
-  // none, since more workers than cores can stall one for long enough to lose a 2 s lease.
-  maxWorkers: Math.min(availableParallelism() + (suite ? 0 : 1), 8),
+  // Tests mostly wait, but more workers than cores can stall one for long enough to lose a 2 s lease.
+  maxWorkers: Math.min(availableParallelism(), 8),
   // Each spec file leaves its AsyncLocalStorages on, and they slow every later promise until the worker is replaced.
   workerIdleMemoryLimit: suite ? undefined : '300MB',
   testSequencer: '<rootDir>/scripts/lib/test-order.js',
