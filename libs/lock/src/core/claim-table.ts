@@ -7,7 +7,7 @@ import type { Log } from './log.js';
 import type { Note } from './note.js';
 import type { LockStore } from './recipe-store.js';
 import { Scheduler } from './scheduler.js';
-import type { Claim, Instance } from './store.js';
+import type { Claim, DataLoss, Instance } from './store.js';
 import { DEFAULT_WAIT, GRACE, OUT_OF_TOUCH, RETRY_LATER } from './time-limits.js';
 import { Transactions } from './transaction.js';
 import { TransactionClaims } from './transaction-claims.js';
@@ -118,9 +118,10 @@ export class ClaimTable implements Instance, LeaseTable {
     for (const queue of this.queues.values()) queue.wakeFirst();
   }
 
-  dataLost(inTime: boolean): void {
+  dataLost(loss: DataLoss): void {
     this.losses++;
-    if (inTime) this.recoveries++;
+    if (loss === 'in time') this.recoveries++;
+    if (loss === 'deletion') for (const lease of this.holders.values()) lease.metDeletion = true;
     this.recheck();
   }
 

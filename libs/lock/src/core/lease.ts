@@ -56,6 +56,8 @@ export class Lease implements Grant, Task, Indexed {
   begun = false;
   /** Its work has ended, and only a transaction keeps it. */
   awaitsCommit = false;
+  /** Keys were deleted from the store while it was held, so only the store's word shows that it was held to the end. */
+  metDeletion = false;
   /** Why it was lost. */
   loss: Error | undefined = undefined;
   readonly listeners = new Set<LossListener>();
@@ -208,16 +210,18 @@ export class Lease implements Grant, Task, Indexed {
         const answer = await table.store.release(this, deadline);
         if (answer.status === 'ok') return held;
         if (answer.status === 'forced') return this.lose('it was released by force');
-        // "Gone" proves nothing after a loss of data, or if the lease ran out while the release travelled.
+        // "Gone" proves nothing after an earlier try or a restart, or if the lease ran out while the release travelled.
         if (answer.status === 'gone') {
           const excused = mayHaveRun || this.recoveries !== table.recoveries || now() >= this.safeUntil();
-          return excused ? held : this.lose('Redis no longer had it');
+          return excused && !this.metDeletion ? held : this.lose('Redis no longer had it');
         }
         mayHaveRun ||= (answer as Failure).sent;
       }
     } catch {
       answered = false;
-      return held;
+      return this.metDeletion
+        ? this.lose('keys were deleted from Redis, which did not answer its release')
+        : held;
     } finally {
       if (listed) table.forget(this);
       if (!answered) table.withdraw(this);

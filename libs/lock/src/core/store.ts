@@ -150,6 +150,13 @@ export interface Store {
   keys(prefix: string): AsyncIterable<string> | Iterable<string>;
 }
 
+/**
+ * - `'in time'`: after a restart or failover, and nothing has been granted since.
+ * - `'late'`: likewise, but the quiet period is over.
+ * - `'deletion'`: by a flush, or key by key while locks went on being granted.
+ */
+export type DataLoss = 'in time' | 'late' | 'deletion';
+
 /** The instance, as its store sees it. */
 export interface Instance {
   readonly id: string;
@@ -168,8 +175,8 @@ export interface Instance {
   revoked(id: string, why?: string): void;
   /** Wake-ups may have been missed. */
   recheck(): void;
-  /** Writes may have been lost. `inTime`: nothing has been granted since. */
-  dataLost(inTime: boolean): void;
+  /** Writes may have been lost. */
+  dataLost(loss: DataLoss): void;
   /** The quiet period that followed is over. */
   recovered(): void;
   /** Takes out of the store a claim that has ended here. */

@@ -1,6 +1,6 @@
 import { orAfter, sleep } from '../../../core/clock.js';
 import { channels } from '../../../core/events.js';
-import type { Grant } from '../../../core/store.js';
+import type { DataLoss, Grant } from '../../../core/store.js';
 import { QUIET_MIN, RETRY_SOON } from '../../../core/time-limits.js';
 import { restore } from '../features/lock-operations.js';
 import type { Context } from '../batching/operation.js';
@@ -31,7 +31,7 @@ export class Restorer {
     if (last?.epoch.quiet && (!state.epoch.quiet || state.changed)) reportQuietPeriod(last, state.now);
     if (state.changed) {
       this.started = '';
-      context.instance.dataLost(state.epoch.quiet && !state.keysDeleted);
+      context.instance.dataLost(kindOfLoss(state));
       // Job turns go back even if the quiet period is over. The limit keeps a dead shard from holding this one up.
       this.turnsRestored = orAfter(context.restoreTurns(state.sameServer), QUIET_MIN, undefined);
     }
@@ -55,6 +55,11 @@ export class Restorer {
     this.finished = epoch.id;
     this.done();
   }
+}
+
+function kindOfLoss({ keysDeleted, epoch }: ServerState): DataLoss {
+  if (keysDeleted) return 'deletion';
+  return epoch.quiet ? 'in time' : 'late';
 }
 
 function reportQuietPeriod({ epoch, quietUntil }: ServerState, endedBy: number): void {
