@@ -2,16 +2,19 @@
 import {
   ClassSerializerInterceptor,
   Controller,
+  Inject,
   Injectable,
   Post,
+  Scope,
   SerializeOptions,
   UseInterceptors,
 } from '@nestjs/common';
+import { APP_INTERCEPTOR } from '@nestjs/core';
 import { Exclude, Expose, Transform, Type } from 'class-transformer';
 import Decimal from 'decimal.js';
 import { DateTime } from 'luxon';
 import { model, Schema, Types } from 'mongoose';
-import { Idempotent, ResultNotKeptError } from 'nestjs-locked';
+import { Idempotent, LockService, ResultNotKeptError } from 'nestjs-locked';
 import { BaseEntity, Column, Entity, ManyToOne, OneToMany, PrimaryColumn } from 'typeorm';
 import { failureOf, logged, startApp, startContext, useRedis } from '../../nest/harness';
 import { storedResults, valueOrStatus } from '../../nest/replay/helpers';
@@ -161,6 +164,74 @@ describe('a Decimal and an ObjectId', () => {
     };
     const answers = [await pay('1.5', ID), await pay('1.50', ID), await pay('15', ID)];
     expect([...answers, await pay('1.5', ID.replace('0', 'f'))]).toEqual(['paid', 'paid', 422, 422]);
+  });
+});
+
+describe('behind ClassSerializerInterceptor', () => {
+  const invoice = () => ({ total: new Decimal('19.99'), id: new Types.ObjectId(ID) });
+  class Customer {
+    id = 7;
+    @Exclude() password = 'secret';
+    get name() {
+      return 'Ann';
+    }
+  }
+  class CustomerView {
+    @Expose() name: string;
+    @Expose() password: string;
+  }
+  const view = { type: CustomerView, excludeExtraneousValues: true };
+
+  it('a Decimal, whose internals the first answer shows, gives 410, and the log names it', async () => {
+    expect(await answersFor(invoice)).toEqual([expect.stringContaining('"d":[19,'), 410]);
+    expect(logged(/Decimal .*ClassSerializerInterceptor.*`types`/)).toHaveLength(1);
+  });
+
+  it('a Decimal and an ObjectId in `types` give the first answer', async () => {
+    const [first, retry] = await answersFor(invoice, {}, [Decimal, Types.ObjectId]);
+    expect([first, retry]).toEqual([expect.stringContaining('total'), first]);
+  });
+
+  it("an entity whose getter the serializer's `type` reads gives 410, and the log names it", async () => {
+    const make = () => Object.assign(new Customer(), { password: undefined });
+    expect(await answersFor(make, view)).toEqual(['{"name":"Ann"}', 410]);
+    expect(logged(/Customer .*`type`.*`types`/)).toHaveLength(1);
+    await redis.server.client.unlink('test:~locked:result:key');
+    expect(await answersFor(make, view, [Customer])).toEqual(['{"name":"Ann"}', '{"name":"Ann"}']);
+  });
+
+  it("an entity in `types` gives 410 if the serializer's `type` may show its excluded field", async () => {
+    const answers = await answersFor(() => new Customer(), view, [Customer]);
+    expect(answers).toEqual(['{"name":"Ann","password":"secret"}', 410]);
+  });
+
+  it("an entity in `types` that is itself the serializer's `type` gives the first answer", async () => {
+    const answers = await answersFor(() => new Customer(), { type: Customer }, [Customer]);
+    expect(answers).toEqual(['{"id":7}', '{"id":7}']);
+  });
+
+  class Subclass extends ClassSerializerInterceptor {}
+  const made = () => new ClassSerializerInterceptor({ getAllAndOverride: () => undefined });
+  const provided = (more: object) => ({ providers: [{ provide: APP_INTERCEPTOR, ...more }] });
+
+  it.each<[string, any]>([
+    ['with useGlobalInterceptors', { setup: (app) => app.useGlobalInterceptors(made()) }],
+    ['as APP_INTERCEPTOR', provided({ useClass: ClassSerializerInterceptor })],
+    ['for each request', provided({ useClass: ClassSerializerInterceptor, scope: Scope.REQUEST })],
+    ['as an instance on a controller', { bound: [made()] }],
+    ['as a subclass on a controller', { bound: [Subclass] }],
+  ])('a Decimal gives 410 where the serializer is bound %s', async (_, { bound = [], ...spec }) => {
+    @Controller()
+    @UseInterceptors(...bound)
+    class Route {
+      @Inject(LockService) locks: LockService;
+      @Post() post() {
+        return this.locks.idempotent('key', invoice);
+      }
+    }
+    const { http } = await startApp({ controllers: [Route], ...spec });
+    await http.post('/').expect(201, /"d":/);
+    await http.post('/').expect(410);
   });
 });
 

@@ -45,8 +45,6 @@ class Sharing {
 }
 class Harmless {
   @Expose() @Transform(({ value }) => value.trim()) name = 'Ann';
-  @Expose() @Transform(({ value }) => String(value)) id = new Types.ObjectId();
-  @Expose() @Type(() => String) total = new Decimal('19.99');
 }
 
 class Grouped extends Unmarked {
@@ -60,6 +58,12 @@ class Masking {
 }
 class Converting {
   @Type(() => Number) price = '19.99';
+}
+class Spelling {
+  @Transform(({ value }) => String(value)) id = new Types.ObjectId();
+}
+class Printing {
+  @Type(() => String) total = new Decimal('19.99');
 }
 class Parsing {
   @Transform(({ value }) => value * 100, { toClassOnly: true }) cents = 1999;
@@ -107,6 +111,8 @@ const REFUSED = {
   Versioned,
   Masking,
   Converting,
+  Spelling,
+  Printing,
   Parsing,
   ReadOnly,
   Narrowing,
@@ -126,12 +132,10 @@ const OPTIONS = [
 ] as const;
 
 /** What clients get of a value under each set of options: by itself, in a list and in a plain object. */
-function answersOf(value: object, more = {}): string[] {
+function answersOf(value: object): string[] {
   const serializer = new ClassSerializerInterceptor(undefined);
   return OPTIONS.flatMap((options) =>
-    [value, [value], { data: value }].map((body) =>
-      JSON.stringify(serializer.serialize(body, { ...options, ...more })),
-    ),
+    [value, [value], { data: value }].map((body) => JSON.stringify(serializer.serialize(body, options))),
   );
 }
 
@@ -151,13 +155,6 @@ it.each(Object.entries(KEPT))(
   },
 );
 
-it.each(Object.entries({ Unmarked, Excluding, Exposing, OnlyExposed }))(
-  "%s gives a retry the first answer where it is the serializer's `type`",
-  async (_, type) => {
-    expect(answersOf(await replayOf(new type()), { type })).toEqual(answersOf(new type(), { type }));
-  },
-);
-
 it('without a serializer, a retry does not show an exposed getter, as the first answer did not', async () => {
   const replay = await replayOf(new Exposing());
   expect([replay.greeting, JSON.stringify(replay)]).toEqual([
@@ -174,10 +171,15 @@ describe.each(Object.entries(REFUSED))('%s', (name, Class) => {
 
   it('gives a retry the first answer under any options, once its classes are in `types`', async () => {
     const value = new Class(7);
-    const replay = await replayOf(value, [Class, Unmarked, Heir]);
+    const replay = await replayOf(value, [Class, Unmarked, Heir, Decimal, Types.ObjectId]);
     expect(answersOf(replay)).toEqual(answersOf(value));
   });
 });
+
+it.each(Object.entries({ Spelling, Printing }))(
+  '%s is not kept where only its part is in `types`, which would then be shown by its internals',
+  async (_, Class) => expect(await replayOf(new Class(), [Decimal, Types.ObjectId])).toBe(410),
+);
 
 it('a class in `types` does not escape the @Type() of a holder that is not', async () => {
   expect(await replayOf(new Narrowing(), [Unmarked])).toBe(410);

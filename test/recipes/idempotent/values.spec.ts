@@ -1,7 +1,8 @@
 // The same answer, or none.
 import { inspect, types } from 'node:util';
 import { serialize } from 'node:v8';
-import { Injectable } from '@nestjs/common';
+import { ClassSerializerInterceptor, Injectable } from '@nestjs/common';
+import { APP_INTERCEPTOR } from '@nestjs/core';
 import { Exclude, Expose, instanceToPlain, Transform } from 'class-transformer';
 import Decimal from 'decimal.js';
 import fc from 'fast-check';
@@ -42,6 +43,36 @@ class Private {
   }
 }
 const CLASSES = [Plain, Hiding, Euros, Renaming, Showing, Rounding, Private];
+
+class Computing extends Plain {
+  get euros() {
+    return '19.99';
+  }
+}
+class Selecting extends Plain {
+  cents = 1999;
+  toJSON() {
+    return { part: this.part };
+  }
+}
+class Calling extends Plain {
+  total = () => 1999;
+}
+/** Its constructor takes its JSON, which is rounded. */
+class Money {
+  readonly amount: number;
+  constructor(amount: unknown) {
+    this.amount = Number(amount);
+  }
+  toJSON() {
+    return this.amount.toFixed(2);
+  }
+}
+class View {
+  @Expose() part: unknown;
+  @Expose() euros: string;
+  @Expose() secret: string;
+}
 
 /** Values of JavaScript's own types, among the given wrappers. */
 function valuesWith(...wrappers: ((part: unknown) => unknown)[]) {
@@ -130,6 +161,52 @@ describe('for any value', () => {
       expect(JSON.stringify(outcome)).toBe(JSON.stringify(value).replaceAll(',"secret":"secret"', ''));
     });
     await fc.assert(property, runs(300));
+  });
+
+  it.each([
+    ['no options', {}],
+    ['`excludeExtraneousValues`', { excludeExtraneousValues: true }],
+    ['`ignoreDecorators`', { ignoreDecorators: true }],
+    ['an entity as its `type`', { type: Hiding }],
+    ['a view as its `type`', { type: View, excludeExtraneousValues: true }],
+  ])('behind a serializer with %s, a client gets the same JSON or ResultNotKeptError', async (_, options) => {
+    const serializer = new ClassSerializerInterceptor(undefined, options);
+    const { locks } = await startContext({ providers: [{ provide: APP_INTERCEPTOR, useValue: serializer }] });
+    const shown = (value: any) => {
+      try {
+        return JSON.stringify(serializer.serialize(value, options));
+      } catch (error) {
+        return error.message;
+      }
+    };
+    const classes = [...CLASSES, Computing, Selecting, Calling];
+    const leaf = fc.oneof(
+      fc.jsonValue({ maxDepth: 1 }),
+      fc.integer().map((cents) => new Decimal(cents).div(100)),
+      fc.integer().map((cents) => new Money(cents / 1000)),
+    );
+    const wrappers = [
+      ...classes.map((Type) => (part) => new Type(part)),
+      (part) => ({ part }),
+      (part) => [part],
+    ];
+    const values = fc
+      .tuple(leaf, fc.array(fc.constantFrom(...wrappers), { maxLength: 2 }))
+      .map(([part, wraps]) => wraps.reduce<unknown>((inner, wrap) => wrap(inner), part));
+    const seen = { kept: 0, refused: 0 };
+    const property = fc.asyncProperty(
+      values,
+      fc.subarray([...classes, Decimal, Money]),
+      async (value, types) => {
+        const key = `key:${++keys}`;
+        await locks.idempotent(key, () => value, { types });
+        const outcome = await locks.idempotent(key, () => 'a second run', { types }).catch((error) => error);
+        seen[outcome instanceof ResultNotKeptError ? 'refused' : 'kept']++;
+        if (!(outcome instanceof ResultNotKeptError)) expect(shown(outcome)).toBe(shown(value));
+      },
+    );
+    await fc.assert(property, runs(400));
+    expect(Math.min(seen.kept, seen.refused)).toBeGreaterThan(50);
   });
 
   it('two different fingerprints never pass for one, and two equal ones always do', async () => {
@@ -257,11 +334,11 @@ describe('`types`', () => {
   });
 
   it('refuses two classes with one name, which a stored result could not tell apart', async () => {
-    const [one, other] = [1, 2].map(() => class Money {});
+    const [one, other] = [1, 2].map(() => class Price {});
     const failure = await failureOf(
       startContext({ lock: { store: new MemoryLockStore(), types: [one, other] } }),
     );
-    expect(failure.message).toMatch(/types.*Money/s);
+    expect(failure.message).toMatch(/types.*Price/s);
   });
 });
 

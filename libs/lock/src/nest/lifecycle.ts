@@ -3,6 +3,7 @@ import {
   type BeforeApplicationShutdown,
   Inject,
   Injectable,
+  type OnApplicationBootstrap,
   type OnApplicationShutdown,
   type OnModuleInit,
 } from '@nestjs/common';
@@ -14,6 +15,7 @@ import { classPolicies } from './decorators/policy.js';
 import { findSchedulers } from './jobs/cron-ticks.js';
 import { addOverrideEntries } from './jobs/schedule.js';
 import { LockService } from './lock.service.js';
+import { findReaders } from './replay/find-readers.js';
 import { noteContext } from './request/route-entry.js';
 import { documentResponses } from './swagger.js';
 import { watchInterceptors } from './transactions/interceptors.js';
@@ -23,7 +25,9 @@ type Module = ModulesContainer extends Map<string, infer Each> ? Each : never;
 
 /** Ties the service to the application's start and end, and finds the classes that use the decorators. */
 @Injectable()
-export class LockLifecycle implements OnModuleInit, BeforeApplicationShutdown, OnApplicationShutdown {
+export class LockLifecycle
+  implements OnModuleInit, OnApplicationBootstrap, BeforeApplicationShutdown, OnApplicationShutdown
+{
   private readonly own: Module;
   private readonly stopBindingOnDemand = bindOnDemand(this);
 
@@ -32,7 +36,7 @@ export class LockLifecycle implements OnModuleInit, BeforeApplicationShutdown, O
     @Inject(LOCK_MANAGER) private readonly manager: Injected,
     @Inject(ModulesContainer) private readonly modules: ModulesContainer,
     @Inject(HttpAdapterHost) private readonly http: HttpAdapterHost,
-    @Inject(ApplicationConfig) config: ApplicationConfig,
+    @Inject(ApplicationConfig) private readonly config: ApplicationConfig,
   ) {
     const [own, second] = [...modules.values()].filter(({ providers }) => providers.has(LockLifecycle));
     // With two, a decorator and an injected service could lock the same key in different stores.
@@ -84,6 +88,10 @@ export class LockLifecycle implements OnModuleInit, BeforeApplicationShutdown, O
     this.stopBindingOnDemand();
     this.bindProviders();
     if (this.manager !== MOCKED) await this.locks.start();
+  }
+
+  onApplicationBootstrap(): void {
+    if (this.manager !== MOCKED) findReaders(this.manager, this.modules, this.config);
   }
 
   async beforeApplicationShutdown(): Promise<void> {

@@ -21,6 +21,4 @@ export const BUILT_INS: BuiltIns = {
     return (isGraphqlType(type) ? graphqlTypeNamed(type.name) : errorNamed(type.name)) === type;
   },
   named: (name) => errorNamed(name) ?? graphqlTypeNamed(name),
-  graphqlFields: () =>
-    new Set(graphqlTypes().flatMap(({ properties = [] }) => properties.map(({ name }) => name))),
 };

@@ -11,6 +11,7 @@ import { writeHead } from './fingerprint.js';
 import type { Flight } from './flight.js';
 import { encodeResult, FAILED_LATER, type KeptResult, LOST_LOCK } from './kept-result.js';
 import type { CallOutcome } from './terms.js';
+import { readersOf } from './values/readers.js';
 
 /** Settles the caller's promise while the lock is still held. */
 export interface EarlyAnswer<T> {
@@ -132,7 +133,7 @@ export class FirstRun<T> {
 
   private stored(kept: KeptResult): StoredResult {
     const { key, fingerprint, streamed, terms } = this.call;
-    const { body, fault } = encodeResult(kept, terms.format, key);
+    const { body, fault } = encodeResult(kept, terms.format, key, readersOf(this.manager));
     if (fault)
       this.manager.log.write(
         'warn',

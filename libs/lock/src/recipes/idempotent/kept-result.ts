@@ -4,6 +4,7 @@ import { deserialize, serialize } from 'node:v8';
 import { decrypt, encrypt } from './encryption.js';
 import type { Classes } from './values/classes.js';
 import { Copier, type Copy } from './values/copy.js';
+import { NO_READERS } from './values/readers.js';
 import { restore } from './values/restore.js';
 import { Uncopyable } from './values/shapes.js';
 
@@ -51,9 +52,10 @@ export function encodeResult(
   kept: KeptResult,
   format: ResultFormat,
   record: string,
+  readers = NO_READERS,
 ): { body: string; fault?: string } {
   try {
-    const bytes = toBytes(storedForm(kept, format));
+    const bytes = toBytes(storedForm(kept, new Copier(format, readers)));
     if (('response' in kept ? kept.response.body : bytes).length > RESULT_MAX_BYTES)
       throw new Uncopyable(TOO_LARGE.unkept);
     const [key] = format.keys;
@@ -82,9 +84,8 @@ export function decodeResult(body: string, format: ResultFormat, record: string)
   }
 }
 
-function storedForm(kept: KeptResult, classes: Classes): Stored {
+function storedForm(kept: KeptResult, copier: Copier): Stored {
   if ('response' in kept || 'unkept' in kept) return kept;
-  const copier = new Copier(classes);
   if ('error' in kept) return { ...copier.copy(kept.error), thrown: true, unkept: NEWER };
   const copy = copier.copy(kept.value);
   return copier.needsClasses ? { ...copy, unkept: NEWER } : copy;

@@ -18,8 +18,6 @@ export interface TypeEntry {
 export interface BuiltIns {
   has(type: Class): boolean;
   named(name: string): Class | undefined;
-  /** The names of the fields of all GraphQL types. */
-  graphqlFields(): ReadonlySet<string>;
 }
 
 /** A stored instance names its class. */

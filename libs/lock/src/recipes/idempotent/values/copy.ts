@@ -3,6 +3,7 @@
 import { types } from 'node:util';
 import type { Exposure } from './class-transformer.cjs';
 import type { Class, Classes, TypeEntry } from './classes.js';
+import type { Readers, SerializerOptions } from './readers.js';
 import { type Making, needsPair, partsOf, requireSameMembers } from './remaking.js';
 import {
   classNameOf,
@@ -39,9 +40,11 @@ export class Copier {
   private readonly madeLast = new Set<object>();
   /** How many instances have lost their class, whether they became objects or text. */
   private classesLost = 0;
-  private graphqlFields: ReadonlySet<string> | undefined;
 
-  constructor(private readonly classes: Classes) {}
+  constructor(
+    private readonly classes: Classes,
+    private readonly readers: Readers,
+  ) {}
 
   /** Throws `Uncopyable`, or whatever a getter or a `toJSON` throws. */
   copy(result: unknown): Copy {
@@ -78,7 +81,10 @@ export class Copier {
 
   /** Copies an instance without its class. */
   private flatten(instance: object, declared: unknown): unknown {
-    if (isInstance(instance)) this.classesLost++;
+    if (isInstance(instance)) {
+      this.classesLost++;
+      this.requireSerializableCopy(instance);
+    }
     const shown = shownForm(instance);
     if ('json' in shown) return this.copyOf(shown.json);
     if (declared && isInstance(instance))
@@ -120,6 +126,7 @@ export class Copier {
     const kept = fields.filter(({ name }) => !marks?.isExcluded(name));
     const excluded = fields.filter((field) => !kept.includes(field)).map(({ name }) => name);
     this.requireUnread(instance, excluded);
+    this.requireAlwaysExcluded(instance, excluded);
     this.needsClasses ||=
       making !== 'fields' ||
       this.classes.listed.has(nameOf(entry.type)) ||
@@ -144,13 +151,33 @@ export class Copier {
   }
 
   /**
-   * GraphQL reads an instance's members and not its JSON, so one that the copy lacks would be `null` on a replay.
-   * Any result may end up in a resolver, so this holds on services too.
+   * A serializer ignores `toJSON`, and shows what an instance's own functions give. With a `type` it treats a copy
+   * unlike an instance, and with the other options it does not go by the marks that the copy was made by.
    */
+  private requireSerializableCopy(instance: object): void {
+    const { serializers } = this.readers;
+    if (serializers.length === 0) return;
+    if (hasToJson(instance) || Object.values(instance).some((each) => typeof each === 'function'))
+      throw needsType(instance, 'is shown by ClassSerializerInterceptor differently from its JSON');
+    for (const option of ['type', 'ignoreDecorators', 'transformerPackage'] as const)
+      if (serializers.some((each) => each[option]))
+        throw needsType(instance, `may lose its class before a serializer with \`${option}\``);
+  }
+
+  /** A serializer that goes by another class's marks, or by none, may show an excluded field to the first caller. */
+  private requireAlwaysExcluded(instance: object, excluded: string[]): void {
+    const name = excluded.find((each) => Reflect.get(instance, each) !== undefined);
+    const mayShow = ({ type, ignoreDecorators }: SerializerOptions): boolean | undefined =>
+      ignoreDecorators || (type && !(instance instanceof type));
+    if (name && this.readers.serializers.some(mayShow))
+      throw needsPair(instance, `would come back without \`${name}\`, which a serializer's options may show`);
+  }
+
+  /** GraphQL would answer `null` for a member that the copy lacks. */
   private requireUnread(instance: object, lost: string[]): void {
-    if (lost.length === 0) return;
-    const fields = (this.graphqlFields ??= this.classes.builtIns.graphqlFields());
-    const name = lost.find((each) => fields.has(each) && Reflect.get(instance, each) != null);
+    const name = lost.find(
+      (each) => this.readers.isGraphqlField(each) && Reflect.get(instance, each) != null,
+    );
     if (name)
       throw needsPair(
         instance,

@@ -1,5 +1,5 @@
 // What is stored of an instance whose class comes back, and whether it will then behave as before.
-import { types } from 'node:util';
+import { isDeepStrictEqual, types } from 'node:util';
 import type { Marks } from './class-transformer.cjs';
 import type { Class, TypeEntry } from './classes.js';
 import {
@@ -11,7 +11,7 @@ import {
   isObject,
   Uncopyable,
 } from './shapes.js';
-import { type Field, isSameJson, serialized } from './shown-form.js';
+import { type Field, serialized } from './shown-form.js';
 
 /** How an instance is made again: from its fields, as an error, by its constructor from its JSON, or by `restore`. */
 export type Making = 'fields' | 'error' | 'json' | 'restore';
@@ -37,23 +37,27 @@ export function partsOf(instance: object, { type, store }: TypeEntry): { making:
   }
   // As for a Decimal, an ObjectId or a URL.
   const json = hasToJson(instance) ? instance.toJSON() : undefined;
-  if (json !== undefined && !isObject(json) && remakes(type, json))
+  if (json !== undefined && !isObject(json) && remakes(instance, type, json))
     return { making: 'json', fields: [{ name: 'stored', value: json }] };
   if (hidesState(instance) || fields.some(({ value }) => typeof value === 'function'))
     throw needsPair(instance, 'cannot be made again from its fields');
   return { making: 'fields', fields };
 }
 
-/** Luxon's constructor ignores text and gives the present time, which would match a date that has just been made. */
-function remakes(type: Class, json: unknown): boolean {
-  const ofNonsense = jsonFrom(type, NONSENSE);
+/** Whether the constructor makes an equal instance of `json`. It does not if `toJSON` rounds, or leaves a field out. */
+function remakes(instance: object, type: Class, json: unknown): boolean {
+  // Luxon's constructor ignores text and gives the present time, which would match a date that has just been made.
+  const ofNonsense = construct(type, NONSENSE)?.json;
   const readsArgument = ofNonsense == null || ofNonsense === 'NaN' || String(ofNonsense).includes(NONSENSE);
-  return readsArgument && Object.is(jsonFrom(type, json), json);
+  return (
+    readsArgument && isDeepStrictEqual(construct(type, json), { json, fields: Object.entries(instance) })
+  );
 }
 
-function jsonFrom(type: Class, argument: unknown): unknown {
+function construct(type: Class, argument: unknown): { json: unknown; fields: unknown } | undefined {
   try {
-    return (Reflect.construct(type, [argument]) as { toJSON(): unknown }).toJSON();
+    const made = Reflect.construct(type, [argument]) as { toJSON(): unknown };
+    return { json: made.toJSON(), fields: Object.entries(made) };
   } catch {
     return undefined;
   }
@@ -81,6 +85,12 @@ export function requireSameMembers(instance: object, remade: object, marks: Mark
           'Add the classes of its fields to `types`, or give its entry a `store` and a `restore`',
       );
   }
+}
+
+/** An `ObjectId` and its text are the same, but not a `Decimal` and its cents. */
+function isSameJson(one: unknown, other: unknown): boolean {
+  const jsonOf = (value: unknown): unknown => (isObject(value) && hasToJson(value) ? value.toJSON() : value);
+  return isDeepStrictEqual(one, other) || isDeepStrictEqual(jsonOf(one), jsonOf(other));
 }
 
 export function needsPair(instance: object, why: string): Uncopyable {

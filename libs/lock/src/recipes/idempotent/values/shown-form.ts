@@ -57,7 +57,7 @@ export function markedFields(instance: object, shown: object, marks: Marks | und
       // A serializer reads the instance, and never its `toJSON`.
       const mayDiffer =
         marks.transformsOf(name).length > 0 || (shown !== instance && marks.exposure.names.includes(name));
-      if (mayDiffer && !isSameJson(value, serialized(instance, marks, name)))
+      if (mayDiffer && !isDeepStrictEqual(value, serialized(instance, marks, name)))
         throw needsType(instance, `changes \`${name}\` with @Transform() or in its \`toJSON\``);
       return { name, value, type };
     })
@@ -87,17 +87,10 @@ function memberOf(instance: object, name: string): unknown {
   return typeof member === 'function' ? member.call(instance) : member;
 }
 
-/** An `ObjectId` and its text are the same, but not a `Decimal` and its cents. */
-export function isSameJson(one: unknown, other: unknown): boolean {
-  const jsonOf = (value: unknown): unknown => (isObject(value) && hasToJson(value) ? value.toJSON() : value);
-  return isDeepStrictEqual(one, other) || isDeepStrictEqual(jsonOf(one), jsonOf(other));
-}
-
 /** Otherwise a serializer converts the value, or shows it by the marks of another class than its own. */
 function isOfType(value: unknown, type: unknown): boolean {
   if (!type || value == null) return true;
   if (Array.isArray(value) || types.isSet(value)) return [...value].every((part) => isOfType(part, type));
-  if (type === String) return isSameJson(value, String(value));
   return value.constructor === type || (isObject(value) && !isInstance(value));
 }
 
