@@ -1,8 +1,6 @@
 // Calls that share a transaction's async context, but not its connection or its lifetime.
-import { Injectable } from '@nestjs/common';
-import { EventEmitter2, EventEmitterModule, OnEvent } from '@nestjs/event-emitter';
-import { Locked, LockBusyError, ResultNotKeptError } from 'nestjs-locked';
-import { failureOf, gate, logged } from '../nest/harness';
+import { LockBusyError, ResultNotKeptError } from 'nestjs-locked';
+import { failureOf, gate } from '../nest/harness';
 import { rollBack, stackNames, useServers } from './support/harness';
 
 const { useStack } = useServers();
@@ -11,58 +9,6 @@ const packages = stackNames.filter((name) => name !== 'pg by hand');
 describe.each(stackNames)('with %s', (name) => {
   const { db, start } = useStack(name);
   const separately = <T>(work: () => Promise<T>) => db.transaction(work, 'REQUIRES_NEW');
-
-  it("a listener waits for the commit, and does not join its emitter's lock", async () => {
-    @Injectable()
-    class Fees {
-      @OnEvent('debited')
-      @Locked('wallet:{0}')
-      async charge(id: number) {
-        await separately(() => db.debit(id));
-      }
-    }
-    const { app, locks, id, key, debits } = await start({
-      imports: [EventEmitterModule.forRoot()],
-      providers: [Fees],
-    });
-    let handled: Promise<unknown>;
-    await db.transaction(async () => {
-      await locks.withLock(key, () => db.debit(id));
-      handled = app.get(EventEmitter2).emitAsync('debited', id);
-      await db.query('SELECT pg_sleep(0.2)');
-      // The listener must not keep the transaction from the key while it waits.
-      await locks.withLock(key, () => db.debit(id));
-    });
-    await handled;
-    expect(await debits()).toBe(3);
-  });
-
-  it('a listener that its transaction awaits is told of `reentrant`, and with that it joins the lock', async () => {
-    @Injectable()
-    class Fees {
-      @Locked('wallet:{0}', { ttl: '1s', wait: '2s' })
-      @OnEvent('stuck')
-      async stuck(id: number) {
-        await db.debit(id);
-      }
-
-      @Locked('wallet:{0}', { reentrant: true })
-      @OnEvent('joins')
-      async joins(id: number) {
-        await db.debit(id);
-      }
-    }
-    const { app, locks, id, key, debits } = await start({
-      imports: [EventEmitterModule.forRoot()],
-      providers: [Fees],
-    });
-    await db.transaction(async () => {
-      await locks.withLock(key, () => db.debit(id));
-      await app.get(EventEmitter2).emitAsync('stuck', id);
-      await app.get(EventEmitter2).emitAsync('joins', id);
-    });
-    expect([logged(/Fees.stuck waits.*reentrant/).length, await debits()]).toEqual([1, 2]);
-  });
 
   it("work that outlasts a rollback does not run again, even with onRollback: 'rerun'", async () => {
     const { locks, key } = await start();

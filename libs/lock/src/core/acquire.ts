@@ -8,11 +8,11 @@ import { channels } from './events.js';
 import { HeldLock } from './held-lock.js';
 import type { Note } from './note.js';
 import type { Settings } from './options.js';
+import { OwnLocks } from './own-locks.js';
 import type { Piggyback } from './piggyback.js';
-import { type Entry, inTime, type Joiner, leaveAll } from './reentry.js';
+import { type Entry, type Joiner, leaveAll } from './reentry.js';
 import { LONG_HOLD } from './time-limits.js';
-import { awaitedBy, type Transaction, visible } from './transaction.js';
-import type { SharedClaim } from './transaction-claims.js';
+import { stillOpen, visible } from './transaction.js';
 import { Waiter } from './wait-queue.js';
 
 /** What one call asks for. */
@@ -33,8 +33,6 @@ export interface LockRequest {
   readonly freesOnUnsubscribe?: boolean;
   /** The work may write to a database, so `settings.untilCommit` applies. */
   readonly writes?: boolean;
-  /** An event's listener inherits the async context of a transaction that need not wait for it, so it joins no lock. */
-  readonly listens?: boolean;
   /** The decorator that makes the call. */
   readonly policy?: object;
   /** For a call with one key. */
@@ -49,11 +47,8 @@ export class LockCall {
   readonly deadline: Deadline;
   private readonly id: string;
   private readonly note: Note;
-  private readonly chain: HeldLock[];
+  private readonly own: OwnLocks;
   private readonly cancellation: Cancellation | undefined;
-  /** The transactions that the call is inside, and those of them that keep its lock. */
-  private readonly transactions: readonly Transaction[];
-  private readonly keptBy: readonly Transaction[];
   private entries: readonly Entry[] = [];
   private claims = 0;
   private queued = false;
@@ -66,9 +61,7 @@ export class LockCall {
     const { keys, settings, cancellation } = request;
     this.id = table.newId();
     this.note = table.noteFor(request.label);
-    this.chain = HeldLock.chain(table);
-    this.transactions = table.transactions.open();
-    this.keptBy = request.writes && settings.untilCommit ? awaitedBy(request.policy, this.transactions) : [];
+    this.own = new OwnLocks(table, request);
     this.cancellation = either(cancellation, settings.signal && fromSignal(settings.signal));
     this.deadline = new Deadline(table.scheduler, keys[0], settings.wait, this.cancellation);
   }
@@ -95,7 +88,7 @@ export class LockCall {
       lease.begin(time, settings.maxHold, !standing && !lease.fixed);
     }
     this.stopWaiting();
-    const lock = new HeldLock(this.table, keys, entries, label, time, this.keptBy);
+    const lock = new HeldLock(this.table, keys, entries, label, time, stillOpen(this.own.keptBy));
     lock.publish('granted', { waited: time - this.deadline.start });
     return lock;
   }
@@ -121,34 +114,12 @@ export class LockCall {
   }
 
   private take(key: string, waitEnd: number, onDelayed?: () => void): Promise<Entry> {
-    const { table, deadline, request, transactions } = this;
-    const readable = visible(transactions).filter(({ outerCode }) => outerCode || !request.listens);
+    const { table, deadline, request, own } = this;
     const onQueued = (): void => this.announceWait();
-    const joiner = { deadline, waitEnd, transactions: readable, onQueued, onDelayed };
+    const joiner = { deadline, waitEnd, transactions: visible(own.transactions), onQueued, onDelayed };
     this.cancellation?.throwIfCancelled();
     if (request.adopts) return adoptKey(table, this.waiter(key, `${request.adopts}/${this.id}`));
-    const own = this.joinable(key);
-    if (own) return own.reenter(joiner);
-    // A call from inside the work on this key follows `reentrant`, also in a transaction.
-    if (transactions.length === 0 || this.ownEntry(key)) return this.claim(key, joiner);
-    return this.takeInTransaction(key, joiner);
-  }
-
-  /** Joins the claim that one of its transactions has on `key`, or else makes that claim. */
-  private async takeInTransaction(key: string, joiner: Joiner): Promise<Entry> {
-    const { sharedClaims } = this.table;
-    const over = new Set<SharedClaim>();
-    for (;;) {
-      const claim = sharedClaims.find(this.transactions, key).find((each) => !over.has(each));
-      if (!claim) return sharedClaims.share(this.keptBy, key, this.claim(key, joiner));
-      if (!(await inTime(claim, joiner))) throw new LockBusyError(key, this.request.settings.ttl);
-      const entry = await claim;
-      if (entry?.inUse) {
-        if (this.request.listens) this.warnIfAwaited(key, claim);
-        return entry.reenter(joiner);
-      }
-      over.add(claim);
-    }
+    return own.joinOr(() => this.claim(key, joiner), key, joiner);
   }
 
   private claim(key: string, joiner: Joiner): Promise<Entry> {
@@ -159,8 +130,7 @@ export class LockCall {
   private waiter(key: string, id: string): Waiter {
     const { settings, standing } = this.request;
     const patient = standing && settings.wait === Infinity;
-    const nested = this.chain.length > 0 || this.transactions.some(({ keepsLocks }) => keepsLocks);
-    return new Waiter(key, id, this.note, settings, this.deadline, nested, patient);
+    return new Waiter(key, id, this.note, settings, this.deadline, this.own.any, patient);
   }
 
   /** Waits for keys in sorted order only, so calls cannot deadlock. Free keys are taken many at a time. */
@@ -168,11 +138,11 @@ export class LockCall {
     const { request } = this;
     const entries: Entry[] = (this.entries = []);
     const sorted = request.keys.toSorted();
-    const reenters = sorted.some((key) => this.joinable(key));
+    const joins = sorted.some((key) => this.own.joins(key));
     // Two calls that ask for all their keys at once can each get some, and would both be refused if they cannot wait.
     let width = request.settings.wait === 0 ? 1 : FIRST_TRY_MAX;
     while (entries.length < sorted.length) {
-      if (reenters || this.isAskedFor(sorted[entries.length])) width = 1;
+      if (joins || this.table.queues.has(sorted[entries.length])) width = 1;
       const end = entries.length + width;
       await this.takeNext(sorted.slice(entries.length, end), entries);
       width = entries.length < end ? 1 : width * 8;
@@ -210,12 +180,6 @@ export class LockCall {
     if (granted && refusal && !(refusal.reason instanceof LockBusyError)) throw refusal.reason;
   }
 
-  /** Whether this instance has waiters on `key`, or one of the call's transactions has claimed it. */
-  private isAskedFor(key: string): boolean {
-    const { queues, sharedClaims } = this.table;
-    return queues.has(key) || sharedClaims.find(this.transactions, key).length > 0;
-  }
-
   /** Fixed leases that were granted at different times all start now. */
   private async restartLeases(): Promise<void> {
     const leases = this.entries.map(({ lease }) => lease).filter(({ begun }) => !begun);
@@ -224,47 +188,15 @@ export class LockCall {
     if (trouble) throw new LockUnavailableError(this.deadline.key, trouble);
   }
 
-  /** The innermost entry that this call chain has on `key`. */
-  private ownEntry(key: string): Entry | undefined {
-    return this.chain.find((lock) => lock.entryOf(key)?.inUse)?.entryOf(key);
-  }
-
-  /** A call joins only a lock at least as strict as the one it asks for, so a reader never becomes a writer. */
-  private joinable(key: string): Entry | undefined {
-    const { reentrant, limit } = this.request.settings;
-    const entry = reentrant ? this.ownEntry(key) : undefined;
-    return entry && entry.lease.limit <= limit && !entry.lease.leaving ? entry : undefined;
-  }
-
-  private blocksItself(key: string): boolean {
-    const lease = this.ownEntry(key)?.lease;
-    if (!lease?.active || this.joinable(key)) return false;
-    // With permits, another holder may free a place, so waiting is no deadlock.
-    const limit = Math.min(lease.limit, this.request.settings.limit);
-    return limit === 1 || limit === Infinity;
-  }
-
   private announceWait(): void {
     if (this.queued) return;
     this.queued = true;
     const { keys, label, settings } = this.request;
     if (channels.waiting.hasSubscribers) channels.waiting.publish({ key: keys[0], keys, label });
     // With a long `wait`, as a listener has, `LockDeadlockError` comes too late to explain a call's wait for itself.
-    const own = settings.wait > LONG_HOLD && keys.find((key) => this.blocksItself(key));
+    const own = settings.wait > LONG_HOLD && keys.find((key) => this.own.blocks(key));
     if (!own) return;
-    this.deadlockWarning = new Alarm(() => this.blocksItself(own) && this.logDeadlock(own)).in(settings.ttl);
-  }
-
-  /** A listener waits for its emitter's commit, and for minutes. That never comes if the emitter awaits the listener. */
-  private warnIfAwaited(key: string, claim: SharedClaim): void {
-    const { table, request } = this;
-    const message =
-      `${request.label} waits for "${key}" until the transaction that emitted its event commits. ` +
-      'Emit the event after the commit. If every emitter awaits it, the listener can have `reentrant: true` instead';
-    this.deadlockWarning ??= new Alarm(() => {
-      if (table.sharedClaims.find(this.transactions, key).includes(claim))
-        table.log.write('error', 'deadlock', message);
-    }).in(request.settings.ttl);
+    this.deadlockWarning = new Alarm(() => this.own.blocks(own) && this.logDeadlock(own)).in(settings.ttl);
   }
 
   private logDeadlock(key: string): void {
@@ -276,7 +208,7 @@ export class LockCall {
     const busy = error instanceof LockBusyError;
     if (!busy && !(error instanceof LockUnavailableError)) return error;
     const { keys, label, tentative } = this.request;
-    const shown = busy && this.blocksItself(error.key) ? new LockDeadlockError(error.key) : error;
+    const shown = busy && this.own.blocks(error.key) ? new LockDeadlockError(error.key) : error;
     // A deadlock is a bug in the caller, and Nest would not log it, since it is an HttpException.
     if (shown !== error && !tentative) this.logDeadlock(error.key);
     const event = { key: keys[0], keys, label, waited: now() - this.deadline.start, error: shown };

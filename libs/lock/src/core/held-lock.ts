@@ -134,6 +134,7 @@ export class HeldLock implements Lock, LossListener {
   release(): Promise<boolean> {
     if (this.#workDone || this.#outlasting) return Promise.resolve(false);
     const transactions = stillOpen(this.#keptBy);
+    if (transactions.length < this.#keptBy.length) this.#logIfLeftBehind();
     if (transactions.length > 0 && !this.loss) this.#keepFor(transactions);
     else this.#end(now());
     this.#workDone = true;
@@ -212,6 +213,14 @@ export class HeldLock implements Lock, LossListener {
       // The last listener stays, to hear if the release finds the lease gone.
       if (lease.listeners.size > 1) lease.listeners.delete(this);
     }
+  }
+
+  /** Work that has joined a transaction's lock may read the old rows if that transaction commits without it. */
+  #logIfLeftBehind(): void {
+    const joined = this.#entries.find(({ first }) => !first);
+    if (!joined || this.#keptBy.every(({ open, outerCode }) => open || outerCode)) return;
+    const message = `${this.#label} joined the lock "${joined.lease.key}" in a transaction that ended without waiting for it`;
+    this.#table.log.write('error', 'unawaited', `${message}. Await the call, or make it after the commit`);
   }
 
   #logLoss(lost: Lease): void {

@@ -10,7 +10,7 @@ import {
 import { ApplicationConfig, HttpAdapterHost, MetadataScanner, ModulesContainer } from '@nestjs/core';
 import { bind, bindOnDemand, type Injected, LOCK_MANAGER, MOCKED } from './binding.js';
 import { inheritClassPolicies } from './decorators/class-decorator.js';
-import { addEntries } from './decorators/entry.js';
+import { addEntries, addListenerEntries } from './decorators/entry.js';
 import { classPolicies } from './decorators/policy.js';
 import { findSchedulers } from './jobs/cron-ticks.js';
 import { addOverrideEntries } from './jobs/schedule.js';
@@ -81,6 +81,7 @@ export class LockLifecycle
       // Again, since a tracing package may have wrapped a method meanwhile.
       addEntries(prototype);
       if (classPolicies(prototype).length > 0) bind(instance, this.manager);
+      if (this.manager !== MOCKED) addListenerEntries(this.manager, instance);
     }
   }
 

@@ -1,11 +1,13 @@
 // Makes sure that a wrapper of ours is outermost on each decorated method, above other people's decorators.
 // Only there is it certain which request a call belongs to, and only from there can their commit be seen.
 import { MetadataScanner } from '@nestjs/core';
-import { isOnlyHttpRoute, keepOwnArguments } from '../nest-metadata.js';
+import type { LockManager } from '../../core/lock-manager.js';
+import { isEventListener, isOnlyHttpRoute, keepOwnArguments, transportOf } from '../nest-metadata.js';
 import { interceptorEntry } from '../request/lock.interceptor.js';
 import { routeEntry } from '../request/route-entry.js';
-import { classPolicies, type DecoratedMethod, methodOf, policiesBelow } from './policy.js';
-import { defineMethod, wrap, wrapperOf } from './wrapper.js';
+import { runListener } from '../transactions/listeners.js';
+import { classPolicies, type DecoratedMethod, type Method, methodOf, policiesBelow } from './policy.js';
+import { defineMethod, standIn, wrap, wrapperOf } from './wrapper.js';
 
 /** For a class and those that it extends. Call it when every decorator has been applied, before Nest reads its routes. */
 export function addEntries(prototype: object | null | undefined): void {
@@ -26,6 +28,20 @@ export function addEntrySoon(method: DecoratedMethod): void {
   });
 }
 
+/** For the listeners that have no decorator of ours, since they may call a service that has one. */
+export function addListenerEntries(manager: LockManager, instance: object): void {
+  const prototype = Object.getPrototypeOf(instance) as object | null;
+  for (const name of new MetadataScanner().getAllMethodNames(prototype)) {
+    const handler = methodOf(prototype!, name);
+    if (!handler || !isEventListener(instance.constructor, name, handler)) continue;
+    if (wrapperOf(handler)?.listens || Object.hasOwn(instance, name)) continue;
+    const listener: Method = function (...args) {
+      return runListener(manager, () => methodOf(prototype!, name)!.apply(this, args));
+    };
+    defineMethod(instance, name, standIn(handler, listener));
+  }
+}
+
 function addEntry(prototype: object, name: string | symbol): void {
   const handler = methodOf(prototype, name);
   const policies = handler ? policiesBelow(handler, prototype, name) : [];
@@ -33,6 +49,7 @@ function addEntry(prototype: object, name: string | symbol): void {
   const wrapper = wrapperOf(handler) ?? wrapperOf(wrap(handler, policies, []))!;
   if (wrapper.entry) return;
   if (wrapper.self !== handler && !defineMethod(prototype, name, wrapper.self)) return;
+  wrapper.listens = !transportOf(handler) && isEventListener(prototype.constructor, name, handler);
   wrapper.entry = isOnlyHttpRoute(handler)
     ? routeEntry(prototype, name, policies[0])
     : interceptorEntry(wrapper.self);

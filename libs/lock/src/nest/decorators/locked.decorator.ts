@@ -4,7 +4,7 @@ import type { HeldLock } from '../../core/held-lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { isWriter, labelOf, type LockOptions, OPTION_NAMES, resolveSettings } from '../../core/options.js';
 import { choice, count } from '../../core/values.js';
-import { defaultWait, isListener } from '../jobs/listeners.js';
+import { defaultWait } from '../jobs/listeners.js';
 import { compileKeys, type KeySource } from '../keys/key-template.js';
 import { type LimitSource, varyingLimit } from '../keys/limit-source.js';
 import { answersItself, isEventStream } from '../nest-metadata.js';
@@ -70,7 +70,6 @@ function locking(
   const keysOf = compileKeys(key, method);
   const onBusy = busyHandler(options?.onBusy);
   const writes = isWriter(settings, options);
-  const listens = isListener(method) && !settings.reentrant;
   const events = isEventStream(method.handler);
   const ownResponse = answersItself(method.prototype, method.name);
 
@@ -83,7 +82,6 @@ function locking(
         label,
         cancellation,
         writes,
-        listens,
         policy,
         freesOnUnsubscribe: events,
       };

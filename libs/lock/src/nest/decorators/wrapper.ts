@@ -1,6 +1,7 @@
 // The function that takes a decorated method's place. Adjacent decorators of ours share one.
-import { boundRequest } from '../binding.js';
+import { boundRequest, findManager } from '../binding.js';
 import { type FindRequest, takeTicket } from '../request/ticket.js';
+import { runListener } from '../transactions/listeners.js';
 import { callMethod, type Layer } from './method-call.js';
 import { type Method, type Policy, setPolicies } from './policy.js';
 
@@ -8,6 +9,8 @@ export interface Wrapper extends Layer {
   readonly self: Method;
   /** Set on the outermost wrapper, once every decorator has been applied. */
   entry?: FindRequest;
+  /** It is the entry of an event's listener. */
+  listens?: boolean;
 }
 
 /** The wrappers of one method may come from different builds of this package. */
@@ -26,6 +29,7 @@ export function wrap(method: Method, all: readonly Policy[], added: readonly Pol
   const self: Method = function (...args) {
     const ticket = takeTicket(args);
     if (ticket || !wrapper.entry) return callMethod(wrapper, this, ticket ?? { args });
+    if (wrapper.listens) return runListener(findManager(this), () => callMethod(wrapper, this, { args }));
     return wrapper.entry(args, (arrival) => {
       const request = arrival.incoming && boundRequest(this);
       return callMethod(wrapper, this, request ? { args, incoming: { request } } : arrival);

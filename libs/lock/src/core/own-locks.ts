@@ -1,0 +1,106 @@
+// What a call's own chain and transactions hold already, and whether the call may join that.
+import { setImmediate } from 'node:timers/promises';
+import type { LockRequest } from './acquire.js';
+import type { ClaimTable } from './claim-table.js';
+import { Alarm } from './clock.js';
+import { unwaitingEmitter } from './emitter.js';
+import { LockBusyError } from './errors.js';
+import { HeldLock } from './held-lock.js';
+import { type Entry, inTime, type Joiner } from './reentry.js';
+import { allEnded, awaitedBy, stillOpen, type Transaction } from './transaction.js';
+import type { SharedClaim } from './transaction-claims.js';
+
+export class OwnLocks {
+  /** The transactions that the call is inside, and those of them that keep its lock. */
+  readonly transactions: readonly Transaction[];
+  readonly keptBy: readonly Transaction[];
+  private readonly chain: HeldLock[];
+
+  constructor(
+    private readonly table: ClaimTable,
+    private readonly request: Pick<LockRequest, 'settings' | 'label' | 'writes' | 'policy'>,
+  ) {
+    this.chain = HeldLock.chain(table);
+    this.transactions = table.transactions.open();
+    const isKept = request.writes && request.settings.untilCommit;
+    this.keptBy = isKept ? awaitedBy(request.policy, this.transactions) : [];
+  }
+
+  get any(): boolean {
+    return this.chain.length > 0 || this.transactions.some(({ keepsLocks }) => keepsLocks);
+  }
+
+  /** Whether the call would join a lock on `key`, and not ask the store. */
+  joins(key: string): boolean {
+    return Boolean(this.joinable(key)) || this.table.sharedClaims.find(this.transactions, key).length > 0;
+  }
+
+  /** Whether a wait for `key` is a wait for the call's own chain. */
+  blocks(key: string): boolean {
+    const lease = this.entryOf(key)?.lease;
+    if (!lease?.active || this.joinable(key)) return false;
+    // With permits, another holder may free a place, so waiting is no deadlock.
+    const limit = Math.min(lease.limit, this.request.settings.limit);
+    return limit === 1 || limit === Infinity;
+  }
+
+  joinOr(claim: () => Promise<Entry>, key: string, joiner: Joiner): Promise<Entry> {
+    if (this.transactions.length > 0) return this.joinInTransaction(claim, key, joiner);
+    return this.joinable(key)?.reenter(joiner) ?? claim();
+  }
+
+  private async joinInTransaction(claim: () => Promise<Entry>, key: string, joiner: Joiner): Promise<Entry> {
+    const { sharedClaims } = this.table;
+    if (this.joins(key)) await this.waitFor(await this.unwaitingTransactions(key), key, joiner);
+    // A call from inside the work on this key follows `reentrant`, also in a transaction.
+    if (this.entryOf(key)) return this.joinable(key)?.reenter(joiner) ?? claim();
+    const over = new Set<SharedClaim>();
+    for (;;) {
+      const shared = sharedClaims.find(this.transactions, key).find((each) => !over.has(each));
+      if (!shared) return sharedClaims.share(this.keptBy, key, claim());
+      if (!(await inTime(shared, joiner))) throw new LockBusyError(key, this.request.settings.ttl);
+      const entry = await shared;
+      if (entry?.inUse) return entry.reenter(joiner);
+      over.add(shared);
+    }
+  }
+
+  /** The transactions that have `key` and will commit without waiting for this call, which must not join them. */
+  private async unwaitingTransactions(key: string): Promise<Transaction[]> {
+    // typeorm-transactional leaves the async context before it commits, and queries then go to another connection.
+    await setImmediate();
+    const inside = this.table.transactions.open();
+    const committing = this.transactions.filter((each) => !inside.includes(each));
+    const { locks = [], transactions = [] } = (await unwaitingEmitter()) ?? {};
+    const own = this.entryOf(key);
+    const emitterHasKey = own
+      ? locks.some((lock) => lock.entryOf(key) === own)
+      : this.table.sharedClaims.find(transactions, key).length > 0;
+    return stillOpen(emitterHasKey ? [...committing, ...transactions] : committing);
+  }
+
+  private async waitFor(transactions: Transaction[], key: string, joiner: Joiner): Promise<void> {
+    if (transactions.length === 0) return;
+    const { label, settings } = this.request;
+    // A transaction may await this call in a way that does not show. Neither then goes on until `wait` has passed.
+    const message =
+      `${label} waits for "${key}" until the transaction that emitted its event has ended. ` +
+      'If that transaction is waiting for the listener, write `await events.emitAsync(…)` in it';
+    const warn = (): void => this.table.log.write('warn', 'deadlock', message);
+    const warning = new Alarm(warn).in(Math.min(settings.ttl, settings.wait / 2));
+    const haveEnded = await inTime(allEnded(transactions), joiner).finally(() => warning.clear());
+    if (!haveEnded) throw new LockBusyError(key, settings.ttl);
+  }
+
+  /** The innermost entry that the call's chain has on `key`. */
+  private entryOf(key: string): Entry | undefined {
+    return this.chain.find((lock) => lock.entryOf(key)?.inUse)?.entryOf(key);
+  }
+
+  /** A call joins only a lock at least as strict as the one it asks for, so a reader never becomes a writer. */
+  private joinable(key: string): Entry | undefined {
+    const { reentrant, limit } = this.request.settings;
+    const entry = reentrant ? this.entryOf(key) : undefined;
+    return entry && entry.lease.limit <= limit && !entry.lease.leaving ? entry : undefined;
+  }
+}

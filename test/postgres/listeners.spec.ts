@@ -1,0 +1,180 @@
+// Events that are emitted inside a transaction, whose listeners ask for a key that the transaction has locked.
+import { Injectable, Scope } from '@nestjs/common';
+import { EventEmitter2, EventEmitterModule, OnEvent } from '@nestjs/event-emitter';
+import { Locked, LockBusyError } from 'nestjs-locked';
+import { failureOf, gate, logged } from '../nest/harness';
+import { WAIT_AT_COMMIT } from './support/database';
+import { stackNames, useServers } from './support/harness';
+
+const { servers, useStack } = useServers();
+
+describe.each(stackNames)('with %s', (name) => {
+  const { db, start } = useStack(name);
+
+  /** `fee` is the work of each listener. */
+  async function startListeners(fee: (id: number) => Promise<unknown>) {
+    const charged = gate();
+    const charge = jest.fn((id: number) => fee(id).finally(charged.open));
+
+    @Injectable()
+    class Fees {
+      constructor(private readonly events: EventEmitter2) {}
+
+      @OnEvent('has the lock')
+      @Locked('wallet:{0}')
+      async locked(id: number) {
+        await charge(id);
+      }
+
+      @Locked('wallet:{0}', { reentrant: true })
+      async reentrant(id: number) {
+        await charge(id);
+      }
+
+      @OnEvent('calls a locked method')
+      async plain(id: number) {
+        await this.reentrant(id);
+      }
+
+      @OnEvent('starts on the next turn', { async: true, promisify: true })
+      async later(id: number) {
+        await this.reentrant(id);
+      }
+
+      @OnEvent('awaits another event')
+      async relay(id: number) {
+        await this.events.emitAsync('has the lock', id);
+      }
+    }
+
+    @Injectable({ scope: Scope.REQUEST })
+    class ScopedFees {
+      @OnEvent('is request-scoped')
+      @Locked('wallet:{0}')
+      async locked(id: number) {
+        await charge(id);
+      }
+    }
+
+    const started = await start({ imports: [EventEmitterModule.forRoot()], providers: [Fees, ScopedFees] });
+    return {
+      ...started,
+      events: started.app.get(EventEmitter2),
+      fees: started.app.get(Fees),
+      charge,
+      charged,
+    };
+  }
+
+  const separately = (id: number) => db.transaction(() => db.debit(id), 'REQUIRES_NEW');
+  const aWhile = () => db.query('SELECT pg_sleep(0.05)');
+
+  describe.each([
+    'has the lock',
+    'calls a locked method',
+    'starts on the next turn',
+    'awaits another event',
+    'is request-scoped',
+  ])('a listener that %s', (event) => {
+    it.each(['emit', 'emitAsync'])('waits for the commit if %s is not awaited', async (emit) => {
+      const { locks, events, id, key, debits, charge, charged } = await startListeners(separately);
+      await db.transaction(async () => {
+        await locks.withLock(key, () => db.debit(id));
+        void events[emit](event, id);
+        await aWhile();
+        expect(charge).not.toHaveBeenCalled();
+        // The listener must not keep the transaction from the key while it waits.
+        await locks.withLock(key, () => db.debit(id));
+      });
+      await charged;
+      expect(await debits()).toBe(3);
+    });
+
+    it('joins the lock if the transaction awaits emitAsync', async () => {
+      const { locks, events, id, key, debits } = await startListeners(db.debit);
+      await db.transaction(async () => {
+        await locks.withLock(key, () => db.debit(id));
+        await events.emitAsync(event, id);
+      });
+      expect([await debits(), logged(/waits for|without waiting/)]).toEqual([2, []]);
+    });
+  });
+
+  it("a listener's reentrant call waits for the commit of a transaction inside its emitter's lock", async () => {
+    const { locks, events, id, key, debits, charged } = await startListeners(separately);
+    const debit = async () => {
+      await db.debit(id);
+      events.emit('calls a locked method', id);
+      await aWhile();
+    };
+    await locks.withLock(key, () => db.transaction(debit));
+    await charged;
+    expect(await debits()).toBe(2);
+  });
+
+  it('a listener re-enters a lock of its own without waiting for the commit', async () => {
+    const work = jest.fn(async () => {});
+    work.mockImplementationOnce(() => started.fees.reentrant(started.id));
+    const started = await startListeners(work);
+    await db.transaction(async () => {
+      started.events.emit('has the lock', started.id);
+      await started.charged;
+    });
+    expect(work).toHaveBeenCalledTimes(2);
+  });
+
+  it('a listener that is awaited in a way that does not show ends in 409, and the log says what to change', async () => {
+    @Injectable()
+    class Fees {
+      @OnEvent('debited', { suppressErrors: false })
+      @Locked('wallet:{0}', { wait: 200 })
+      async charge(id: number) {
+        await db.debit(id);
+      }
+    }
+    const { app, locks, id, key } = await start({
+      imports: [EventEmitterModule.forRoot()],
+      providers: [Fees],
+    });
+    await db.transaction(async () => {
+      await locks.withLock(key, () => db.debit(id));
+      const handled = app.get(EventEmitter2).emitAsync('debited', id);
+      const relayed = new Promise((resolve, reject) => handled.then((all) => resolve(all)).catch(reject));
+      expect(await failureOf(relayed)).toBeInstanceOf(LockBusyError);
+    });
+    expect(logged(/Fees.charge waits .*await events.emitAsync/)).toHaveLength(1);
+  });
+
+  it('the log names a call that has joined a lock, if the transaction ends without it', async () => {
+    const { locks, key } = await start();
+    const [joined, mayEnd] = [gate(), gate()];
+    let background: Promise<unknown>;
+    await db.transaction(async () => {
+      await locks.withLock(key, () => {});
+      background = locks.withLock(key, () => (joined.open(), mayEnd), { label: 'receipt' });
+      await joined;
+    });
+    await locks.inspect(key);
+    mayEnd.open();
+    await background;
+    expect(logged(/receipt joined .* without waiting for it/)).toHaveLength(1);
+  });
+
+  if (!name.startsWith('typeorm-transactional')) return;
+
+  it("a call that is the transaction's last, and is not awaited, does not read during the COMMIT", async () => {
+    const { locks, id, key, debits } = await start();
+    let background: Promise<unknown>, committed: Promise<unknown>;
+    await servers.database.withBarrier(async (reached) => {
+      committed = db.transaction(async () => {
+        await db.query(WAIT_AT_COMMIT);
+        await locks.withLock(key, () => db.debit(id));
+        background = locks.withLock(key, () => separately(id));
+      });
+      await reached(1);
+      await aWhile();
+    });
+    await Promise.all([committed, background]);
+    expect(await debits()).toBe(2);
+  });
+});
