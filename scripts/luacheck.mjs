@@ -7,7 +7,7 @@ import { buildLibrary, fail, installDependencies, root } from './setup.mjs';
 const FOLDER = `${root}dist/cjs/stores/redis/scripts`;
 const GIVEN_BY_REDIS = ['redis', 'KEYS', 'ARGV', 'cmsgpack', 'struct'];
 
-installDependencies();
+await installDependencies();
 buildLibrary();
 const require = createRequire(import.meta.url);
 const scripts = readdirSync(FOLDER)

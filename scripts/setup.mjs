@@ -1,5 +1,6 @@
 // Everything a fresh clone needs before it can run. It runs before `npm ci`, so it imports only Node's own modules.
-import { spawnSync } from 'node:child_process';
+import { spawn, spawnSync } from 'node:child_process';
+import { once } from 'node:events';
 import { existsSync, readdirSync, readFileSync, statSync } from 'node:fs';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
@@ -12,21 +13,24 @@ export const root = fileURLToPath(new URL('..', import.meta.url));
  * Ends the process with a message when there is no Redis.
  */
 export async function prepare() {
-  installDependencies();
+  // The servers may have to be unpacked, which goes on while npm installs.
+  const installed = installDependencies();
   const redis = findRedis();
+  const valkey = redis && findValkey();
+  await installed;
   if (!redis) fail(`This needs Redis 7 or later, and none was found. ${installHint('redis')}`);
   process.env.REDIS_SERVER = redis;
-  const valkey = findValkey();
   if (valkey) process.env.VALKEY_SERVER = valkey;
   buildLibrary();
 }
 
-export function installDependencies() {
+export async function installDependencies() {
   if (dependenciesMatchLockfile()) return;
   console.log('Installing dependencies...');
   // Without --ignore-scripts, `prepare` would build the library a second time.
   const command = 'npm ci --include=dev --ignore-scripts --no-audit --no-fund --loglevel=error';
-  if (spawnSync(command, { cwd: root, stdio: 'inherit', shell: true }).status !== 0) fail('`npm ci` failed.');
+  const [code] = await once(spawn(command, { cwd: root, stdio: 'inherit', shell: true }), 'exit');
+  if (code !== 0) fail('`npm ci` failed.');
 }
 
 export function buildLibrary() {

@@ -12,7 +12,7 @@ const LOOPBACK = '127.0.0.1';
 const STOP_LIMIT_SECONDS = 5;
 const parent = process.ppid;
 
-installDependencies();
+await installDependencies();
 buildLibrary();
 buildDemo();
 
