@@ -53,10 +53,22 @@ export async function eventually<T>(check: () => T | Promise<T>, timeout = 15_00
   }
 }
 
+/** A new server grants nothing for 2 s, for the sake of holders that nobody has heard of. Here there are none. */
+async function endFirstQuietPeriod({ url, client }) {
+  const locks = new LockService({ redis: url, prefix: 'test:' });
+  await locks.start();
+  await locks.close();
+  const [record] = await client.keys('test:~locked:record:*');
+  await client.hset(record, 'floorUntil', 0);
+}
+
 /** One real Redis for the whole file. Its record is kept between tests, which saves each a quiet period. */
 export function useRedis(options?: { password: string }) {
   let server: Awaited<ReturnType<typeof startRedis>>;
-  beforeAll(async () => void (server = await startRedis(options)));
+  beforeAll(async () => {
+    server = await startRedis(options);
+    await endFirstQuietPeriod(server);
+  });
   beforeEach(async () => {
     const names: string[] = await server.client.keys('*');
     const left = names.filter((name) => !/~locked:(record|server):/.test(name));
