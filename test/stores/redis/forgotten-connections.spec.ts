@@ -1,11 +1,11 @@
 // A NAT or a load balancer forgets idle connections and tells neither end. New connections work.
 import { LockService } from 'nestjs-locked';
 import { allAre, ALONE, attempt, DEFAULTS, follow, hold, outcome, ownRoute } from '../../support/deployment';
-import { SLACK, sleep, TOPOLOGIES, World } from '../../support/deployment';
+import { scenario, SLACK, sleep, TOPOLOGIES, World } from '../../support/deployment';
 
 /**
  * A call with no `wait` has just over a second to connect again. Dozens of services that did so together, in this one
- * process, would use that up on a busy machine. So these tests, and the calls in each, run one at a time.
+ * process, would use that up on a busy machine. So such tests, and the calls in each, run one at a time.
  */
 function inTurn(name: string, body: (world: World) => Promise<void>) {
   it.each(TOPOLOGIES)(`${name} (%s)`, async (kind) => {
@@ -37,6 +37,22 @@ const recipes: Record<string, Call> = {
   runOnce: async (locks, key) => (await locks.runOnce(key, () => {}, { per: '1h' })).ran,
 };
 
+// Each of these calls has a process to itself. They come first, so that the file's servers start side by side.
+scenario('a process that thaws to forgotten connections gets its first lock', TOPOLOGIES, async (world) => {
+  const route = await ownRoute(world);
+  const instance = await world.instance(route, DEFAULTS);
+  const take = ({ locks }, key, wait) => locks.withLock(key, () => 'ran', { wait });
+  await instance.run(take, world.key, '30s');
+
+  instance.pause();
+  faults['in silence'](route);
+  await sleep(2000 + SLACK);
+  const call = outcome(instance.run(take, `${world.key}:thawed`, 0));
+  instance.resume();
+
+  expect(await call).toBe('ran');
+});
+
 for (const [how, forget] of Object.entries(faults)) {
   inTurn(`the first call succeeds after the connections were forgotten ${how}`, async (world) => {
     const calls = world.kind === 'quorum' ? locking : { ...locking, ...recipes };
@@ -54,21 +70,6 @@ for (const [how, forget] of Object.entries(faults)) {
     expect(outcomes).toEqual(allAre(calls, true));
   });
 }
-
-inTurn('a process that thaws to forgotten connections gets its first lock', async (world) => {
-  const route = await ownRoute(world);
-  const instance = await world.instance(route, DEFAULTS);
-  const take = ({ locks }, key, wait) => locks.withLock(key, () => 'ran', { wait });
-  await instance.run(take, world.key, '30s');
-
-  instance.pause();
-  faults['in silence'](route);
-  await sleep(2000 + SLACK);
-  const call = outcome(instance.run(take, `${world.key}:thawed`, 0));
-  instance.resume();
-
-  expect(await call).toBe('ran');
-});
 
 inTurn('a holder and a waiter carry on after their connections were forgotten', async (world) => {
   const { a, b, routeA, routeB } = await world.pair(await world.shared(), DEFAULTS);
