@@ -44,6 +44,9 @@ async function form(servers) {
     servers.slice(SHARDS).map(async (replica, index) => {
       const primary = primaries[index % SHARDS];
       await until(() => replica.client.cluster('REPLICATE', primary.id), 'the replica to meet its primary');
+      // A node pings one peer a second, so gossip would take seconds to spread the new role. A MEET carries it now.
+      for (const peer of servers.filter((server) => server !== replica))
+        await replica.client.cluster('MEET', host, peer.peerPort, peer.busPort);
       await synced(replica, primary);
     }),
   );
