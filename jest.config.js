@@ -14,8 +14,9 @@ module.exports = {
   testEnvironment: 'node',
   roots: (suite ? [suite] : folders).map((name) => `<rootDir>/test/${name}`),
   testRegex: '\\.spec\\.ts$',
-  // Tests mostly wait, but more workers than cores can stall one for long enough to lose a 2 s lease.
-  maxWorkers: Math.min(availableParallelism(), 8),
+  // Tests mostly wait, so `npm test` has a worker more than there are cores. The other suites do not, since a stall
+  // would cost them their 2 s leases.
+  maxWorkers: Math.min(availableParallelism() + (suite ? 0 : 1), 8),
   // Each spec file leaves its AsyncLocalStorages on, and they slow every later promise until the worker is replaced.
   workerIdleMemoryLimit: suite ? undefined : '300MB',
   testSequencer: '<rootDir>/scripts/lib/test-order.js',
