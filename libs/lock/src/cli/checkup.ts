@@ -13,7 +13,7 @@ import { newName } from '../stores/redis/recovery/recognizer.js';
 import { HEARTBEAT } from '../stores/redis/scripts/heartbeat.js';
 import type { Server } from '../stores/redis/server.js';
 import { setupError } from '../stores/redis/setup-error.js';
-import type { Finding } from './finding.js';
+import { fail, type Finding, ok, warn } from './finding.js';
 import { idleReplicas, staleSentinelEntries } from './replication.js';
 
 export interface Member {
@@ -51,20 +51,14 @@ export async function checkServer(server: Server, names: Names, stated: Eviction
     const info = await readInfo(connection);
     findings.push(version(info), eviction(info, stated), ...idleReplicas(info, placement));
     if (info?.role === 'slave') {
-      const fix = 'Give the address of its primary';
-      return {
-        info,
-        findings: [
-          ...findings,
-          { check: 'topology', status: 'fail', text: 'a replica, which takes no writes', fix },
-        ],
-      };
+      findings.push(fail('topology', 'a replica, which takes no writes', 'Give the address of its primary'));
+      return { findings, info };
     }
     const { sign, sharded } = await probe(connection, names, spare, placement.cluster !== undefined);
     const fields = await tryHeartbeat(connection, names.records(leaseRecord), sign);
     const [seconds] = (await connection.call('time')) as string[];
     findings.push(await permissions(connection, names, info), await wakeUps(connection, names, spare));
-    findings.push({ check: 'failover', status: 'ok', text: SIGNS[sign] });
+    findings.push(ok('failover', SIGNS[sign]));
     return { findings, info, sharded, roster: rosterOf(fields, Number(seconds) * 1000) };
   } catch (error) {
     return { findings: [...findings, faultOf(error as Error, names)] };
@@ -74,18 +68,14 @@ export async function checkServer(server: Server, names: Names, stated: Eviction
 export function faultOf(error: Error, names: Names): Finding {
   const fault = setupError(error);
   const text = describe(fault ?? error).replace(/^nestjs-locked: /, '');
-  const failed = (check: Finding['check'], fix?: string): Finding => ({ check, status: 'fail', text, fix });
-  if (!fault)
-    return {
-      ...failed('connection', 'Check the address, that Redis is up, and that this host can reach it'),
-      passing: true,
-    };
-  if (text.includes('lacks a permission')) return failed('permissions', aclFix(names));
+  const reach = 'Check the address, that Redis is up, and that this host can reach it';
+  if (!fault) return { ...fail('connection', text, reach), passing: true };
+  if (text.includes('lacks a permission')) return fail('permissions', text, aclFix(names));
   if (text.includes('certificate'))
-    return failed('connection', 'For this command, give that certificate with --ca');
+    return fail('connection', text, 'For this command, give that certificate with --ca');
   // The other faults of a set-up say their own fix.
-  if (text.includes('failover')) return failed('failover');
-  return failed(text.includes('Lua') ? 'version' : 'connection');
+  if (text.includes('failover')) return fail('failover', text);
+  return fail(text.includes('Lua') ? 'version' : 'connection', text);
 }
 
 function aclFix({ prefix }: Names): string {
@@ -93,12 +83,10 @@ function aclFix({ prefix }: Names): string {
 }
 
 function version({ valkey_version: valkey, redis_version: redis }: Info = {}): Finding {
-  const text = (valkey && `Valkey ${valkey}`) || (redis && `Redis ${redis}`) || 'not told';
-  return { check: 'version', status: 'ok', text };
+  return ok('version', (valkey && `Valkey ${valkey}`) || (redis && `Redis ${redis}`) || 'not told');
 }
 
-function eviction(info: Info = {}, { allowEviction: allowed, evictionPolicy }: EvictionSettings): Finding {
-  const check = 'eviction';
+function eviction(info: Info = {}, { allowEviction, evictionPolicy }: EvictionSettings): Finding {
   const policy = info.maxmemory_policy ?? evictionPolicy;
   const fix = 'Set maxmemory-policy to noeviction or a volatile-* policy';
   if (!policy) {
@@ -106,15 +94,11 @@ function eviction(info: Info = {}, { allowEviction: allowed, evictionPolicy }: E
       'the server does not tell its policy, so check yourself that it is noeviction or a volatile-* one';
     const state =
       'Set `evictionPolicy` to that policy, or the application will not start. Give it to doctor as --eviction-policy';
-    return allowed ? { check, status: 'warn', text, fix } : { check, status: 'fail', text, fix: state };
+    return allowEviction ? warn('eviction', text, fix) : fail('eviction', text, state);
   }
-  if (!evictionRisk({ ...info, maxmemory_policy: policy }))
-    return {
-      check,
-      status: 'ok',
-      text: policy.startsWith('allkeys-') ? `${policy}, safe while no maxmemory is set` : policy,
-    };
-  return { check, status: allowed ? 'warn' : 'fail', text: `${policy} may evict a held lock`, fix };
+  if (evictionRisk({ ...info, maxmemory_policy: policy }))
+    return (allowEviction ? warn : fail)('eviction', `${policy} may evict a held lock`, fix);
+  return ok('eviction', policy.startsWith('allkeys-') ? `${policy}, safe while no maxmemory is set` : policy);
 }
 
 /** Tries the commands that a heartbeat needs, and gives the record. Told of an epoch that never exists, it only reads. */
@@ -146,18 +130,15 @@ function rosterOf(record: Record<string, string>, time: number): Member[] {
 }
 
 async function permissions(connection: Connection, names: Names, info: Info | undefined): Promise<Finding> {
-  const noScan = await isRefused(scanPage(connection, '0', names.pattern('')));
-  const lacks = [
-    ...(info
-      ? []
-      : [
-          'without INFO, the eviction policy cannot be checked, and a failover behind a proxy goes unnoticed',
-        ]),
-    ...(noScan ? ['without SCAN, locks cannot be listed'] : []),
-  ];
-  return lacks.length > 0
-    ? { check: 'permissions', status: 'warn', text: lacks.join('; '), fix: aclFix(names) }
-    : { check: 'permissions', status: 'ok', text: 'the lock script runs, and so do INFO and SCAN' };
+  const lacks: string[] = [];
+  if (!info)
+    lacks.push(
+      'without INFO, the eviction policy cannot be checked, and a failover behind a proxy goes unnoticed',
+    );
+  if (await isRefused(scanPage(connection, '0', names.pattern(''))))
+    lacks.push('without SCAN, locks cannot be listed');
+  if (lacks.length > 0) return warn('permissions', lacks.join('; '), aclFix(names));
+  return ok('permissions', 'the lock script runs, and so do INFO and SCAN');
 }
 
 /** Has a script publish a message, as a hand-over does, on a channel that no instance hears. */
@@ -183,14 +164,9 @@ async function wakeUps(connection: Connection, names: Names, key: string): Promi
   const trouble = await orAfter(attempt, DEFAULT_WAIT, 'a message did not arrive').finally(() =>
     listener?.close(),
   );
-  if (!trouble) return { check: 'wake-ups', status: 'ok', text: 'they arrive' };
+  if (!trouble) return ok('wake-ups', 'they arrive');
   const fix = `Where the server allows it, let the user subscribe and publish on ${names.channel('*')}`;
-  return {
-    check: 'wake-ups',
-    status: 'warn',
-    text: `${trouble}, so waiters poll and hand-overs are slower`,
-    fix,
-  };
+  return warn('wake-ups', `${trouble}, so waiters poll and hand-overs are slower`, fix);
 }
 
 function isRefused(call: Promise<unknown>): Promise<boolean> {

@@ -10,22 +10,11 @@ import { RedisStore } from '../stores/redis/redis-store.js';
 import { type RedisTarget, resolveTarget } from '../stores/redis/connection/target.js';
 import type { Output } from './commands.js';
 import { isPartOfCluster, type Place, reach, type Where } from './connect.js';
-import type { Finding } from './finding.js';
+import { CHECKS, fail, type Finding, ok, warn } from './finding.js';
 import { aligned } from './table.js';
 
 type Examined = Checkup & { readonly address: string };
 
-const ORDER = [
-  'connection',
-  'version',
-  'topology',
-  'replication',
-  'eviction',
-  'permissions',
-  'wake-ups',
-  'failover',
-  'instances',
-];
 const SILENT = new Log({ log() {}, warn() {}, error() {} });
 /** Release 0.2.0 renews its entry on the roster only every 5 s. */
 const SEEN_WITHIN = 10_000;
@@ -39,9 +28,11 @@ export async function doctor(place: Place, stated: EvictionSettings): Promise<Ou
     const servers = (await Promise.all(targets.map((each) => examine(each, place.prefix, stated)))).flat();
     const { text } = servers[0].findings.at(-1)!;
     if (!where.quorum && isPartOfCluster(text)) throw new Error(text);
-    return [...merged(servers, where), ...topology(servers, where, place), ...instances(servers)];
+    const own = merged(servers, where);
+    const reached = servers.some(({ roster }) => roster);
+    return reached ? [...own, topology(servers, where, place), ...instances(servers)] : own;
   });
-  const findings = all.toSorted((one, other) => ORDER.indexOf(one.check) - ORDER.indexOf(other.check));
+  const findings = CHECKS.flatMap((name) => all.filter(({ check }) => check === name));
   const fit = findings.every(({ status }) => status !== 'fail');
   const rows = findings.flatMap(({ status, check, text, fix }) => [
     [status === 'fail' ? 'FAIL' : status, check, text],
@@ -98,53 +89,40 @@ function merged(servers: Examined[], { quorum }: Where): Finding[] {
   });
 }
 
-function topology(servers: Examined[], { redis, quorum }: Where, { sentinel }: Place): Finding[] {
-  const check = 'topology';
-  const [{ address, info, sharded }] = servers;
-  if (!servers.some(({ roster }) => roster)) return [];
+function topology(servers: Examined[], { redis, quorum }: Where, { sentinel }: Place): Finding {
   if (quorum) {
     const ids = servers.flatMap((each) => (each.roster ? [each.info?.run_id ?? each.address] : []));
+    if (new Set(ids).size === ids.length) return ok('topology', `a quorum of ${quorum.length} servers`);
     const fix = 'Give servers that are independent of one another';
-    return new Set(ids).size === ids.length
-      ? [{ check, status: 'ok', text: `a quorum of ${quorum.length} servers` }]
-      : [{ check, status: 'fail', text: 'the quorum names the same server twice', fix }];
+    return fail('topology', 'the quorum names the same server twice', fix);
   }
   if (redis instanceof Cluster) {
-    const text = `a Cluster of ${counted(servers.length, 'shard')}; the application must pass an ioredis Cluster, not a URL`;
-    return [{ check, status: 'ok', text }];
+    const shards = counted(servers.length, 'shard');
+    return ok('topology', `a Cluster of ${shards}; the application must pass an ioredis Cluster, not a URL`);
   }
+  const [{ address, info, sharded }] = servers;
   const behindAddress = sharded ? 'shards behind one address' : 'one server';
   const what = sentinel ? 'the primary that the Sentinels name' : behindAddress;
-  const replicas = info?.connected_slaves
-    ? `, with ${counted(Number(info.connected_slaves), 'replica')}`
-    : '';
-  return [{ check, status: 'ok', text: `${what}, ${address}${replicas}` }];
+  const replicas = info?.connected_slaves && `, with ${counted(Number(info.connected_slaves), 'replica')}`;
+  return ok('topology', `${what}, ${address}${replicas ?? ''}`);
 }
 
 function instances(servers: Examined[]): Finding[] {
-  const check = 'instances';
-  if (!servers.some(({ roster }) => roster)) return [];
   const members = servers.flatMap(({ roster = [] }) => roster);
   const namesOf = (wanted: (member: Member) => boolean): string[] => [
     ...new Map(members.filter(wanted).map(({ id, name }) => [id, name])).values(),
   ];
   const present = namesOf(({ unseenFor }) => unseenFor < SEEN_WITHIN);
   const awaited = namesOf((member) => member.awaited);
-  const connected =
-    present.length > 0
-      ? `${present.length} connected: ${listed(present)}`
-      : 'none is connected. If your application sets `prefix`, give the same --prefix';
-  const findings: Finding[] = [{ check, status: 'ok', text: connected }];
-  if (awaited.length > 0) {
-    const text = `Redis started or lost data, and its quiet period waits for ${listed(awaited)}`;
-    findings.push({
-      check,
-      status: 'warn',
-      text,
-      fix: 'Wait. It ends when they are back, or once their leases must have ended',
-    });
-  }
-  return findings;
+  const none = 'none is connected. If your application sets `prefix`, give the same --prefix';
+  const connected = ok(
+    'instances',
+    present.length > 0 ? `${present.length} connected: ${listed(present)}` : none,
+  );
+  if (awaited.length === 0) return [connected];
+  const text = `Redis started or lost data, and its quiet period waits for ${listed(awaited)}`;
+  const fix = 'Wait. It ends when they are back, or once their leases must have ended';
+  return [connected, warn('instances', text, fix)];
 }
 
 function listed(names: string[]): string {

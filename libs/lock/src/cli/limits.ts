@@ -5,7 +5,7 @@ import { type LockState, WAITERS_SHOWN } from '../core/store.js';
 import type { LockService } from '../nest/lock.service.js';
 import { paceNames } from '../recipes/limits/pace-terms.js';
 import { findWindows } from '../recipes/limits/rate-limit.js';
-import { aligned, claimRows } from './table.js';
+import { aligned, waiterRows } from './table.js';
 
 export interface Limits {
   /** A paced key's windows have the `name` of their limit. */
@@ -49,14 +49,10 @@ export function limitDetails(key: string, { windows, paced }: Limits): string {
   if (paced) rows.push(['Places in use', String(paced.placesInUse)], ['Waiters', String(paced.waiting)]);
   if (paced?.pausedFor) rows.push(['Paused for', ms(paced.pausedFor)]);
   for (const { name, per, used, resetAfter, blockedFor } of windows) {
-    rows.push(
-      [],
-      ['Limit', name ? `${name}, per ${ms(per)}` : `per ${exactly(per)}`],
-      ['  used', String(used)],
-    );
+    rows.push([], ['Limit', name ? `${name}, per ${ms(per)}` : `per ${exactly(per)}`]);
+    rows.push(['  used', String(used)]);
     if (used > 0) rows.push(['  some free in', ms(resetAfter)]);
     if (blockedFor > 0) rows.push(['  blocked for', ms(blockedFor)]);
   }
-  paced?.waiters.forEach((waiter, place) => rows.push([], ...claimRows(`Waiter ${place + 1}`, waiter)));
-  return aligned(rows);
+  return aligned([...rows, ...waiterRows(paced?.waiters ?? [])]);
 }

@@ -4,7 +4,7 @@ import { attachedReplicas } from '../stores/redis/features/replica-check.js';
 import type { Placement } from '../stores/redis/topology/placement.js';
 import type { SentinelPlacement } from '../stores/redis/topology/sentinel.js';
 import { nameOf } from '../stores/redis/topology/topology.js';
-import type { Finding } from './finding.js';
+import { type Finding, warn } from './finding.js';
 
 /** A replica reports once a second, so one that has not for this many seconds has stopped. */
 const LAG_MAX = 10;
@@ -15,7 +15,7 @@ const REPLICA_FIX =
 /** Entries for servers that have gone count against the Sentinels that are left, until too few confirm the primary. */
 export function staleSentinelEntries(placement: Placement | SentinelPlacement): Finding[] {
   const stale = 'staleEntries' in placement && placement.staleEntries();
-  return stale ? [{ check: 'replication', status: 'warn', ...stale }] : [];
+  return stale ? [warn('replication', stale.text, stale.fix)] : [];
 }
 
 export function idleReplicas(info: Info | undefined, placement: Placement): Finding[] {
@@ -35,5 +35,5 @@ export function idleReplicas(info: Info | undefined, placement: Placement): Find
         : `${detached} replicas that could be promoted are`;
     troubles.push(`${which} not replicating from this primary`);
   }
-  return troubles.map((text) => ({ check: 'replication', status: 'warn', text, fix: REPLICA_FIX }));
+  return troubles.map((text) => warn('replication', text, REPLICA_FIX));
 }

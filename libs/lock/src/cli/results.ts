@@ -15,11 +15,9 @@ export async function printResults(locks: LockService, start: string, json: bool
     if (json) await print((first ? '[' : ',') + printable(JSON.stringify(result)));
     else await print(`${first ? line('STATUS', 'SIZE', 'TIME LEFT', 'KEY') : ''}${row(result)}`);
   }
-  if (json) await print(count > 0 ? ']\n' : '[]\n');
-  else if (count === 0)
-    await print(
-      start ? `No result's key begins with "${printable(start)}".\n` : 'No results are remembered.\n',
-    );
+  const none = start ? `No result's key begins with "${printable(start)}".` : 'No results are remembered.';
+  if (count === 0) await print(`${json ? '[]' : none}\n`);
+  else if (json) await print(']\n');
 }
 
 /** For `show`: the result that a key names, if any. */

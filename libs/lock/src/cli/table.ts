@@ -10,47 +10,39 @@ const JOB_HEADINGS = ['JOB', 'LAST START', 'OUTCOME', 'TOOK', 'RUNNER', 'NEXT'];
 /** One row for each holder. */
 export function table(locks: ListedLock[]): string {
   const rows = locks.flatMap(({ key, holders, waiting }) => {
-    const cells = holders.map((holder) => [
-      holder.label || '-',
-      holder.owner,
-      holder.id || '-',
-      age(holder),
-      timeLeft(holder) + (holder.forced ? ', forced' : ''),
-    ]);
-    return (cells.length > 0 ? cells : [['-', '-', '-', '-', '-']]).map((row) => [
-      key,
-      ...row,
-      String(waiting),
-    ]);
+    if (holders.length === 0) return [[key, '-', '-', '-', '-', '-', String(waiting)]];
+    return holders.map((holder) => {
+      const left = timeLeft(holder) + (holder.forced ? ', forced' : '');
+      return [key, holder.label || '-', holder.owner, holder.id || '-', age(holder), left, String(waiting)];
+    });
   });
   return aligned([HEADINGS, ...rows]);
 }
 
 /** All that is known of one lock: its holders, and then its first waiters. */
 export function details({ key, holders, waiting, waiters }: ListedLock): string {
-  const held = holders.map((holder) => [
-    ...claimRows('Holder', holder),
-    ...(holder.since ? [['  held for', age(holder)]] : []),
-    ['  time left', timeLeft(holder)],
-    ...(holder.forced
-      ? [['  forced', 'told to stop; it keeps the lock until it leaves or its lease ends']]
-      : []),
-  ]);
-  const queued = waiters.map((waiter, place) => claimRows(`Waiter ${place + 1}`, waiter));
   const unlisted = waiting > waiters.length ? `, of which the first ${waiters.length} are shown` : '';
-  const summary = [
-    ['Key', key],
-    ['Waiters', `${waiting}${unlisted}`],
-  ];
-  return aligned([summary, ...held, ...queued].flatMap((rows) => [[], ...rows]).slice(1));
+  const rows = [['Key', key]];
+  rows.push(['Waiters', `${waiting}${unlisted}`]);
+  for (const holder of holders) {
+    rows.push(...claimRows('Holder', holder));
+    if (holder.since) rows.push(['  held for', age(holder)]);
+    rows.push(['  time left', timeLeft(holder)]);
+    if (holder.forced)
+      rows.push(['  forced', 'told to stop; it keeps the lock until it leaves or its lease ends']);
+  }
+  return aligned([...rows, ...waiterRows(waiters)]);
 }
 
-export function claimRows(role: string, { label, owner, id, meta }: LockWaiter): string[][] {
-  return [
-    [role, label ? `${label} on ${owner}` : owner],
-    ...(id ? [['  id', id]] : []),
-    ...(Object.keys(meta).length > 0 ? [['  meta', JSON.stringify(meta)]] : []),
-  ];
+export function waiterRows(waiters: LockWaiter[]): string[][] {
+  return waiters.flatMap((waiter, place) => claimRows(`Waiter ${place + 1}`, waiter));
+}
+
+function claimRows(role: string, { label, owner, id, meta }: LockWaiter): string[][] {
+  const rows = [[], [role, label ? `${label} on ${owner}` : owner]];
+  if (id) rows.push(['  id', id]);
+  if (Object.keys(meta).length > 0) rows.push(['  meta', JSON.stringify(meta)]);
+  return rows;
 }
 
 function age({ since }: LockHolder): string {
@@ -80,12 +72,6 @@ export function aligned(rows: string[][]): string {
   const widths = all[0].map((_, column) =>
     all.reduce((widest, row) => Math.max(widest, row[column]?.length ?? 0), 0),
   );
-  return all
-    .map((row) =>
-      row
-        .map((cell, column) => cell.padEnd(widths[column]))
-        .join('  ')
-        .trimEnd(),
-    )
-    .join('\n');
+  const padded = (cell: string, column: number): string => cell.padEnd(widths[column]);
+  return all.map((row) => row.map(padded).join('  ').trimEnd()).join('\n');
 }

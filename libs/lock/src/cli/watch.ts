@@ -10,22 +10,16 @@ const [HOME, CLEAR_BELOW, NO_WRAP, WRAP] = ['\x1b[H', '\x1b[J', '\x1b[?7l', '\x1
 export async function watch(look: () => Promise<Output>, json: boolean): Promise<void> {
   let reading = true;
   process.stdout.on('error', () => (reading = false));
+  const redraws = process.stdout.isTTY && process.env.TERM !== 'dumb';
   const show = ({ data, text }: Output): void => {
     const frame = `${new Date().toISOString()}\n${text}`;
     if (json) process.stdout.write(`${printable(JSON.stringify(data))}\n`);
-    else
-      process.stdout.write(
-        process.stdout.isTTY && process.env.TERM !== 'dumb' ? screen(frame) : `${frame}\n\n`,
-      );
+    else process.stdout.write(redraws ? screen(frame) : `${frame}\n\n`);
   };
 
   while (reading) {
     const start = now();
-    let failed = false;
-    const looking = look().catch((error: unknown) => {
-      failed = true;
-      return trouble(describe(error));
-    });
+    const looking = look().catch((error: unknown) => trouble(describe(error)));
     // A slow look replaces the old table with a notice, or the reader would take that table for the present one.
     let output: Output | undefined;
     while (reading && !(output = await orAfter(looking, PATIENCE, undefined))) {
@@ -33,12 +27,12 @@ export async function watch(look: () => Promise<Output>, json: boolean): Promise
     }
     if (output) show(output);
     // Each look scans Redis, so a large one is looked at less often.
-    await sleep(failed ? EVERY : Math.min(Math.max(EVERY, 4 * (now() - start)), 10 * EVERY));
+    await sleep(output?.failed ? EVERY : Math.min(Math.max(EVERY, 4 * (now() - start)), 10 * EVERY));
   }
 }
 
 function trouble(error: string): Output {
-  return { data: { error }, text: `${printable(error)}. Still trying.` };
+  return { data: { error }, text: `${printable(error)}. Still trying.`, failed: true };
 }
 
 /** Redraws the terminal. What does not fit is cut off, so that the longest queues stay in view. */
