@@ -1,6 +1,8 @@
 import { subscribe, unsubscribe } from 'node:diagnostics_channel';
 import {
   type BatchObservableResult,
+  type Counter,
+  type Histogram,
   type Meter,
   type MeterProvider,
   metrics,
@@ -18,37 +20,39 @@ export interface LockInstrumentationOptions {
 }
 
 const NAME = 'nestjs-locked';
-const SECONDS = {
-  unit: 's',
-  advice: { explicitBucketBoundaries: [0.001, 0.005, 0.025, 0.1, 0.5, 1, 2.5, 5, 10, 60] },
-};
+const BUCKETS = { explicitBucketBoundaries: [0.001, 0.005, 0.025, 0.1, 0.5, 1, 2.5, 5, 10, 60] };
 
 /**
  * Records a span for each wait and each hold, and the metrics of locks, rate limits and jobs.
  * Call it after the OpenTelemetry SDK has started. Gives the function that stops it.
  */
-export function instrumentLocks({
-  tracerProvider,
-  meterProvider,
-}: LockInstrumentationOptions = {}): () => void {
-  const tracer = (tracerProvider ?? trace).getTracer(NAME);
-  const meter = (meterProvider ?? metrics).getMeter(NAME);
-  const durations = {
-    wait: meter.createHistogram('lock.wait.duration', {
-      ...SECONDS,
-      description: 'Time spent waiting for a lock',
-    }),
-    hold: meter.createHistogram('lock.hold.duration', {
-      ...SECONDS,
-      description: 'Time for which a lock was held',
-    }),
-  };
-  const losses = meter.createCounter('lock.lost', { description: 'Locks lost before their work ended' });
+export function instrumentLocks(options: LockInstrumentationOptions = {}): () => void {
+  const tracer = (options.tracerProvider ?? trace).getTracer(NAME);
+  const meter = (options.meterProvider ?? metrics).getMeter(NAME);
+  const counter = (name: string, description: string, unit?: string): Counter =>
+    meter.createCounter(name, { description, unit });
+  const seconds = (name: string, description: string): Histogram =>
+    meter.createHistogram(name, { description, unit: 's', advice: BUCKETS });
 
-  const idempotent = meter.createCounter('lock.idempotent', {
-    description: 'Idempotent calls, by run or replay',
-  });
-  const skips = meter.createCounter('lock.job.skipped', { description: 'Runs of jobs that were skipped' });
+  const durations = {
+    wait: seconds('lock.wait.duration', 'Time spent waiting for a lock'),
+    hold: seconds('lock.hold.duration', 'Time for which a lock was held'),
+  };
+  const turns = seconds('lock.pace.wait.duration', 'Time that a paced call waited for its turn');
+  const losses = counter('lock.lost', 'Locks lost before their work ended');
+  const idempotent = counter('lock.idempotent', 'Idempotent calls, by run or replay');
+  const skips = counter('lock.job.skipped', 'Runs of jobs that were skipped');
+  const refusals = counter('lock.rate_limited', 'Calls that a rate limit refused');
+  const used = counter('lock.rate.used', 'How much of their limits calls have used');
+  const blocks = counter('lock.rate.blocks', 'Blocks and pauses that have begun');
+  const quiet = counter(
+    'lock.quiet.time',
+    'Time for which a primary granted nothing, after it started or lost data',
+    's',
+  );
+  // A counter that first appears as 1 shows no increase, so an alert would miss the first one.
+  quiet.add(0);
+
   const successes = new Map<string, number>();
   const lastSuccess = meter.createObservableGauge('lock.job.last_success', {
     unit: 's',
@@ -57,32 +61,10 @@ export function instrumentLocks({
   const observeSuccesses = (result: ObservableResult): void =>
     successes.forEach((time, label) => result.observe(time, { 'lock.label': label }));
   lastSuccess.addCallback(observeSuccesses);
-  const refusals = meter.createCounter('lock.rate_limited', {
-    description: 'Calls that a rate limit refused',
-  });
-  const used = meter.createCounter('lock.rate.used', {
-    description: 'How much of their limits calls have used',
-  });
-  const blocks = meter.createCounter('lock.rate.blocks', {
-    description: 'Blocks and pauses that have begun',
-  });
-  const turns = meter.createHistogram('lock.pace.wait.duration', {
-    ...SECONDS,
-    description: 'Time that a paced call waited for its turn',
-  });
-  const quiet = meter.createCounter('lock.quiet.time', {
-    unit: 's',
-    description: 'Time for which a primary granted nothing, after it started or lost data',
-  });
   const claims = countClaims(meter);
-  // A counter that first appears as 1 shows no increase, so an alert would miss the first one.
-  quiet.add(0);
 
-  function record(
-    phase: 'wait' | 'hold',
-    outcome: string,
-    { key, label, waited, held, error }: LockEvent,
-  ): void {
+  function record(phase: 'wait' | 'hold', outcome: string, event: LockEvent): void {
+    const { key, label, waited, held, error } = event;
     const spent = (phase === 'wait' ? waited : held) ?? 0;
     // The key goes on the span only: as a label it would make a series for every order.
     const attributes = { 'lock.label': label, 'lock.outcome': outcome };
