@@ -53,7 +53,7 @@ const CHECKS = [
   ...breaks('address', 'neverReturn cutConnections firstBackKnows', { variant: 'backAndForth' }),
 
   holds('deletion'),
-  ...breaks('deletion', 'noPutBack noExcuse', { broken: 'toldOfOverlap' }),
+  ...breaks('deletion', 'noPutBack noExcuse noSecondTry answeredOrWarned', { broken: 'toldOfOverlap' }),
 ];
 
 const folder = mkdtempSync(join(tmpdir(), 'nestjs-locked-model-'));

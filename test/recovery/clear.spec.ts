@@ -99,6 +99,29 @@ scenario(
   },
 );
 
+for (const step of ['release', 'renewal']) {
+  scenario(
+    `a call fails at its ${step} if a majority of a quorum has had its key deleted`,
+    ['quorum'],
+    async (world) => {
+      const quorum = await withoutFailover(world);
+      const { a, b, routeA } = await world.pair(quorum, { ttl: '10m' });
+      const holder = await hold(a, world.key);
+      await storedEverywhere(world, quorum);
+      for (const { client } of quorum.servers.slice(1)) await client.unlink(world.redisKey);
+      expect(await attempt(b, world.key, { wait: PATIENT })).toBe('ran');
+      for (const { client } of quorum.servers.slice(1))
+        await until(async () => !(await client.exists(world.redisKey)), 'B to leave');
+
+      // The member that still has the key is among the first majority to answer.
+      routeA.to(quorum.servers[2]).delay(10);
+      if (step === 'renewal') expect(await outcome(holder.lock.extend())).toBe('LOCK_LOST');
+
+      expect(await holder.finish()).toBe('LOCK_LOST');
+    },
+  );
+}
+
 scenario('a holder whose key a clear() has spared keeps its lock', ['single', 'cluster'], async (world) => {
   const topology = await withoutFailover(world);
   const { a, b } = await world.pair(topology, { ttl: 10_000 });

@@ -1,4 +1,4 @@
-import { Alarm, now, orAfter, pollUntil, sleep } from '../../core/clock.js';
+import { Alarm, now, pollUntil, sleep } from '../../core/clock.js';
 import type {
   Admission,
   Answer,
@@ -13,15 +13,7 @@ import type {
 import { answer, type Reply, type ClaimStatus, type Store } from '../../core/store.js';
 import { DEFAULT_WAIT, GRACE, RETRY_LATER } from '../../core/time-limits.js';
 import { Ballot, POLL_MAX } from './ballot.js';
-import {
-  foundByMajority,
-  fromMajority,
-  having,
-  majorityOf,
-  noMajority,
-  STRAGGLER_WAIT,
-  vote,
-} from './vote.js';
+import { foundByMajority, having, majorityOf, noMajority, STRAGGLER_WAIT, vote } from './vote.js';
 
 export interface Member extends Store {
   /** While this is set, a call waits out the server's quiet period on top of its own `wait`. */
@@ -134,8 +126,10 @@ export class Quorum implements Store {
     const claim = Object.create(grant, { ttl: { value: span }, fixed: { value: false } }) as Claim;
     const end = now() + DEFAULT_WAIT;
     let verdict: ClaimStatus | Failure | undefined;
-    let confirm!: () => void;
-    const confirmed = new Promise<boolean>((resolve) => (confirm = () => resolve(true)));
+    /** What the members said of the lease, before it was taken anew on any. */
+    const found: ClaimStatus[] = [];
+    const outvoted = (): boolean => having(found, 'gone').length > this.members.length - this.majority;
+    const known = (): boolean => outvoted() || having(found, 'ok').length >= this.majority;
 
     const renewOn = async (member: Store): Reply<ClaimStatus> => {
       let reply = await member.renew(grant, span, exact);
@@ -144,12 +138,13 @@ export class Quorum implements Store {
         await sleep(Math.min(reply.retryIn, RETRY_LATER));
         if (!verdict) reply = await member.renew(grant, span, exact);
       }
-      if (reply.status === 'ok') confirm();
+      if (reply.status !== 'unavailable') found.push(reply);
       if (reply.status !== 'gone') return reply;
       // A lease on a bare majority would not survive one failure, so it is also taken on a member where the key has
-      // come free. That counts at once, since the lease has not ended. But some member must still have it: a lock
-      // that all have lost is not made again.
-      if (!(await orAfter(confirmed, RETRY_LATER, false))) return reply;
+      // come free. That counts at once, since the lease has not ended. But where a majority lacks it, its key has been
+      // deleted and another holder may have come and gone, so the others get a moment to answer first.
+      await pollUntil(known, Math.min(RETRY_LATER, grant.timeLeft() / 2));
+      if (outvoted() || having(found, 'ok').length === 0) return reply;
       const taken = await member.acquire(claim, false, end);
       return taken.status === 'granted' ? { status: 'ok' } : reply;
     };
@@ -164,16 +159,18 @@ export class Quorum implements Store {
 
   release(claim: Claim, deadline?: CallDeadline): Reply<ClaimStatus> {
     const ballot = this.ballots.get(claim) ?? claim;
-    const combine = (answers: ClaimStatus[]): ClaimStatus => {
-      if (answers.some(({ contended }) => contended)) this.standBack(claim.key);
-      return having(answers, 'forced')[0] ?? having(answers, 'ok')[0] ?? answers[0];
+    const heard: ClaimStatus[] = [];
+    const releaseOn = async (member: Store): Reply<Answer<boolean>> => {
+      const reply = await member.release(ballot);
+      if (reply.status === 'unavailable') return reply;
+      heard.push(reply);
+      return answer(reply.status !== 'gone');
     };
-    const verdict = fromMajority(
-      this.members,
-      (member) => member.release(ballot),
-      combine,
-      now() + DEFAULT_WAIT,
-    );
+    const verdict = foundByMajority(this.members, releaseOn).then((found): ClaimStatus | Failure => {
+      if (found.status === 'unavailable') return found;
+      if (heard.some(({ contended }) => contended)) this.standBack(claim.key);
+      return having(heard, 'forced')[0] ?? { status: found.value ? 'ok' : 'gone' };
+    });
     return deadline?.race(verdict) ?? verdict;
   }
 

@@ -63,21 +63,6 @@ export function vote<T extends Status, Verdict>(
   });
 }
 
-/** Combines the answers of the first majority to give one. */
-export function fromMajority<T extends Status>(
-  members: readonly Store[],
-  ask: (member: Store) => Reply<T>,
-  combine: (answers: T[]) => T,
-  end: number,
-): Reply<T> {
-  const decide: Decide<T, T | Failure> = (heard, over) => {
-    const answers = heard.filter((answer): answer is T => answer.status !== 'unavailable');
-    if (answers.length >= majorityOf(members)) return combine(answers);
-    return over ? noMajority(heard) : undefined;
-  };
-  return vote(members, ask, decide, end);
-}
-
 /** Ends a lease on every member, and gives whether a majority had it. What a minority has is only left over. */
 export function foundByMajority(
   members: readonly Store[],
