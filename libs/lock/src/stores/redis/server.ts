@@ -1,7 +1,6 @@
-import { now, orAfter, pollUntil } from '../../core/clock.js';
+import { now, orAfter } from '../../core/clock.js';
 import { type Failure, failure } from '../../core/store.js';
 import {
-  GRACE,
   HEARTBEAT_GOOD_FOR,
   HEARTBEAT_WHILE_QUIET,
   OUT_OF_TOUCH,
@@ -9,19 +8,15 @@ import {
   QUIET_MIN,
   RETRY_LATER,
 } from '../../core/time-limits.js';
-import type { Header } from './batching/batch.js';
-import type { BatchServer, Verdict } from './batching/batch-server.js';
+import type { BatchServer } from './batching/batch-server.js';
 import { Batcher } from './batching/batcher.js';
 import type { Context, Operation, Pending } from './batching/operation.js';
 import type { Connection, Endpoint } from './connection/connection.js';
 import { partOfCluster } from './connection/probe.js';
 import { ReplicaCheck } from './features/replica-check.js';
-import { BatchChecks } from './recovery/batch-checks.js';
+import { BatchChecks, type Verdict } from './recovery/batch-checks.js';
 import { Membership } from './recovery/membership.js';
-import { type Seal, Seals } from './recovery/seals.js';
-import type { RecoverySnapshot } from './recovery/snapshot.js';
 import { IDLE_GOOD_FOR } from './scripts/heartbeat.js';
-import type { Script } from './scripts/script.js';
 import { AddressCheck } from './topology/address-check.js';
 import type { Placement } from './topology/placement.js';
 import { Trust } from './topology/trust.js';
@@ -38,13 +33,12 @@ const UNPROVEN = new Error(
 export class Server implements BatchServer {
   readonly address: string;
   readonly connection: Connection;
-  readonly seals: Seals;
+  readonly membership: Readonly<Membership>;
+  readonly checks: BatchChecks;
+  readonly replicaCheck: ReplicaCheck;
   private readonly trust: Trust;
   private readonly addressCheck: AddressCheck | undefined;
-  private readonly membership: Membership;
-  private readonly checks: BatchChecks;
   private readonly batcher: Batcher;
-  private readonly replicaCheck: ReplicaCheck;
   private holds = 0;
   private justVouched = false;
 
@@ -63,7 +57,7 @@ export class Server implements BatchServer {
       this.addressCheck = new AddressCheck(endpoint, {
         needsConfirming: (needed) => this.trust.require(needed),
         confirmed: (askedAt) => this.vouch(askedAt),
-        moved: () => this.startOver(new Error(`${this.address} now leads to another server`)),
+        moved: () => this.membership.startOver(new Error(`${this.address} now leads to another server`)),
       });
     }
     this.batcher = new Batcher(context, this);
@@ -77,8 +71,7 @@ export class Server implements BatchServer {
       hold: (until) => this.hold(until),
     });
     this.connection = this.membership.connection;
-    this.seals = new Seals(context.names, this.connection);
-    this.checks = new BatchChecks(context, placement, this.membership, this.seals);
+    this.checks = new BatchChecks(context, placement, this.membership);
   }
 
   get listening(): boolean {
@@ -86,11 +79,11 @@ export class Server implements BatchServer {
   }
 
   get sharded(): boolean {
-    return this.recovery.abilities?.sharded ?? true;
+    return this.membership.abilities?.sharded ?? true;
   }
 
   get expires(): boolean {
-    return this.recovery.eviction.expires;
+    return this.membership.eviction.expires;
   }
 
   /** Whether a result may have to wait for a replica. */
@@ -98,24 +91,21 @@ export class Server implements BatchServer {
     return this.replicaCheck.needed;
   }
 
+  /** Whether a replica has the result of that run, if there is one that can answer. */
+  replicated(name: string, runId: string): Promise<boolean> {
+    return this.replicaCheck.confirm(name, runId);
+  }
+
   /** Start-up has nothing more to wait for here. */
   get ready(): boolean {
-    const proven = this.recovery.provenLease > 0 || !this.placement.idleness.mayLock;
+    const proven = this.membership.provenLease > 0 || !this.placement.idleness.mayLock;
     return !this.membership.subscriber?.pending && proven && !this.obstacle() && !this.problem();
   }
 
   /** Equal for two addresses of one server. */
   get identity(): string | undefined {
-    const { abilities, state } = this.recovery;
+    const { abilities, state } = this.membership;
     return abilities?.sign === 'info-in-script' ? state?.epoch.run : state?.epoch.id;
-  }
-
-  private get recovery(): RecoverySnapshot {
-    return this.membership.snapshot;
-  }
-
-  private get quiet(): boolean {
-    return this.recovery.state?.epoch.quiet === true;
   }
 
   submit(pending: Pending): void {
@@ -148,29 +138,11 @@ export class Server implements BatchServer {
     });
   }
 
-  /** Whether a heartbeat that is sent now finds it granting, so that every holder has put back what it lost. */
-  async isGranting(): Promise<boolean> {
-    const askedAt = now();
-    const granting = (): boolean => (this.recovery.state?.sentAt ?? 0) >= askedAt && !this.quiet;
-    this.membership.heartbeatNow();
-    await pollUntil(() => granting() || this.membership.problem() !== undefined, GRACE / 2);
-    return granting();
-  }
-
-  /** Whether a replica has the result of that run, if there is one that can answer. */
-  replicated(name: string, runId: string): Promise<boolean> {
-    return this.replicaCheck.confirm(name, runId);
-  }
-
-  /** Makes it quiet until every instance has put its leases on it. */
-  startQuietPeriod(): void {
-    this.membership.beginEpoch();
-  }
-
   /** Why no lock can be granted now. */
   problem(): Error | undefined {
     if (this.trust.lapsed) return this.whyUnconfirmed();
-    return this.membership.problem() ?? this.recovery.eviction.unsafe ?? (this.quiet ? QUIET : undefined);
+    const { membership } = this;
+    return membership.problem() ?? membership.eviction.unsafe ?? (membership.quiet ? QUIET : undefined);
   }
 
   async close(leave: boolean): Promise<void> {
@@ -182,7 +154,7 @@ export class Server implements BatchServer {
   }
 
   accepts(): 'all' | 'upkeep' | 'none' {
-    const { known, state } = this.recovery;
+    const { known, state } = this.membership;
     if (!known) return 'none';
     // Others must know of this instance, and of its longest lease, before it relies on their waiting for it.
     const unannounced =
@@ -199,8 +171,8 @@ export class Server implements BatchServer {
   }
 
   refusal({ expiresAt, lease = 0 }: Operation): Failure | undefined {
-    const { eviction } = this.recovery;
-    const provenLease = this.placement.idleness.mayLock ? this.recovery.provenLease : 0;
+    const { eviction } = this.membership;
+    const provenLease = this.placement.idleness.mayLock ? this.membership.provenLease : 0;
     if (eviction.unsafe && expiresAt !== undefined) return failure(eviction.unsafe, false, RETRY_LATER);
     if (Math.min(lease, OUT_OF_TOUCH) <= provenLease) return undefined;
     // Proving the first lease is the last step of start-up, so a call with no `wait` is given the time for it.
@@ -210,18 +182,6 @@ export class Server implements BatchServer {
 
   obstacle(): Error | undefined {
     return this.trust.covers(now()) && this.holds === 0 ? this.membership.problem() : this.whyUnconfirmed();
-  }
-
-  sealOf(operation: Operation): Seal | undefined {
-    return this.checks.sealOf(operation);
-  }
-
-  header(sentAt: number, expiresAt: number, seal: Seal | undefined): Header {
-    return this.checks.header(sentAt, expiresAt, seal);
-  }
-
-  namedScript(plain: Script): Script | undefined {
-    return this.membership.namedScript(plain);
   }
 
   confirm(sentAt: number): Promise<Verdict> | undefined {
@@ -235,26 +195,10 @@ export class Server implements BatchServer {
     );
   }
 
-  answered(sentAt: number, time: number, batchState: number): void {
-    this.checks.answered(sentAt, time, batchState);
-  }
-
-  receive(news: string): void {
-    this.membership.subscriber?.receive(news);
-  }
-
-  doubt(lostScript?: Script): void {
-    this.membership.doubt(lostScript);
-  }
-
-  startOver(cause: Error): void {
-    this.membership.startOver(cause);
-  }
-
   redirect(pending: Pending, error: Error): void {
     const { cluster } = this.placement;
     // The key may be missing here only because it was lost, and the shard that takes the slot would not know.
-    const hazardous = this.quiet && pending.operation.expiresAt !== undefined;
+    const hazardous = this.membership.quiet && pending.operation.expiresAt !== undefined;
     if (!cluster) pending.resolve(failure(partOfCluster(), false, RETRY_LATER));
     else if (hazardous && error.message.startsWith('ASK')) pending.resolve(this.quietFailure());
     else cluster.redirect(pending, error);
@@ -270,8 +214,9 @@ export class Server implements BatchServer {
   }
 
   overlapFor(): number {
-    const { overlapUntil = 0, since = 0 } = this.recovery.state?.epoch ?? {};
-    return this.quiet && overlapUntil > since ? overlapUntil - this.membership.clock.at(now()) : 0;
+    const { state, quiet, clock } = this.membership;
+    const { overlapUntil = 0, since = 0 } = state?.epoch ?? {};
+    return quiet && overlapUntil > since ? overlapUntil - clock.at(now()) : 0;
   }
 
   /** A process that is often blocked would otherwise send its renewals too long after its last heartbeat. */

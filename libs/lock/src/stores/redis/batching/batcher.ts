@@ -3,12 +3,13 @@ import { Alarm, now } from '../../../core/clock.js';
 import { type Failure, failure } from '../../../core/store.js';
 import { CATCH_UP, DEFAULT_WAIT, RETRY_LATER, UNREADY_WAIT } from '../../../core/time-limits.js';
 import { type Check, encodeBatch, split } from './batch.js';
-import type { BatchServer, Verdict } from './batch-server.js';
+import type { BatchServer } from './batch-server.js';
 import { inOneWrite, isReplyError } from '../connection/ioredis.js';
 import { tidy } from '../features/lock-operations.js';
 import { BATCH_BYTES, Lanes } from './lanes.js';
 import { type Context, type Operation, type Outcome, type Pending, REFUSALS_MAX } from './operation.js';
 import { BatchState, Code, type Script } from '../scripts/script.js';
+import type { Verdict } from '../recovery/batch-checks.js';
 import { otherHashing, type Seal } from '../recovery/seals.js';
 
 /** The bytes a millisecond, 2 Mbit/s, at which a batch that is larger than usual is still expected to get through. */
@@ -102,15 +103,15 @@ export class Batcher {
   private send(batch: Pending[], sentAt: number, verdictOf: () => Promise<Verdict> | undefined): void {
     const { server } = this;
     const operations = batch.map(({ operation }) => operation);
-    const named = server.namedScript(operations[0].script);
+    const named = server.membership.namedScript(operations[0].script);
     const script = named ?? operations[0].script;
     const cached = named !== undefined || this.loaded.has(script);
     if (!cached) this.loaded.add(script);
 
     const latest = Math.max(...operations.map(({ expiresAt }) => expiresAt ?? -Infinity));
     const expiresAt = latest === -Infinity ? sentAt + DEFAULT_WAIT : Math.max(latest, sentAt + CATCH_UP);
-    const seal = server.sealOf(operations[0]);
-    const header = server.header(sentAt, expiresAt, seal);
+    const seal = server.checks.sealOf(operations[0]);
+    const header = server.checks.header(sentAt, expiresAt, seal);
     const args = encodeBatch(cached ? script.sha : script.text, header, operations);
     if (!server.expires) {
       for (const { key, keepFor } of operations) if (keepFor) this.context.sweepLater(key, keepFor);
@@ -155,9 +156,9 @@ export class Batcher {
   }
 
   private async sealAndRequeue(batch: Pending[], seal: Seal): Promise<void> {
-    const verdict = await this.server.seals.apply(seal).catch((error: Error) => error);
+    const verdict = await this.server.checks.seals.apply(seal).catch((error: Error) => error);
     this.landed(batch);
-    if (verdict === false) this.server.doubt();
+    if (verdict === false) this.server.membership.doubt();
     if (verdict instanceof Error) fail(batch, failure(verdict, false));
     else this.requeue(batch);
   }
@@ -166,8 +167,8 @@ export class Batcher {
     const { server } = this;
     const [time, state] = reply as number[];
     this.landed(batch);
-    server.answered(sentAt, time, state);
-    if (state === BatchState.Changed || verdict === false) server.doubt();
+    server.checks.answered(sentAt, time, state);
+    if (state === BatchState.Changed || verdict === false) server.membership.doubt();
     if (state >= BatchState.Late || verdict === false) return this.requeue(batch);
     if (verdict !== true) return fail(batch, failure(verdict, true));
 
@@ -178,7 +179,7 @@ export class Batcher {
     }
     if (reply.length === batch.length + 2) return;
     const extras = reply.slice(batch.length + 2);
-    if (typeof extras.at(-1) === 'string') server.receive(extras.pop() as string);
+    if (typeof extras.at(-1) === 'string') server.membership.subscriber?.receive(extras.pop() as string);
     const undone = new Set(extras.map((number) => batch[(number as number) - 1].operation.key));
     for (const key of undone) void this.context.submit(tidy(key));
   }
@@ -190,7 +191,8 @@ export class Batcher {
     this.landed(batch);
     if (!isReplyError(error)) return fail(batch, failure(error, true));
     if (message.includes('NOSCRIPT')) {
-      if (!this.loaded.delete(script) && script !== batch[0].operation.script) server.doubt(script);
+      if (!this.loaded.delete(script) && script !== batch[0].operation.script)
+        server.membership.doubt(script);
       this.requeue(batch);
     } else if (/^(MOVED|ASK) /.test(message)) {
       for (const pending of batch) server.redirect(pending, error);
@@ -202,7 +204,7 @@ export class Batcher {
     } else {
       // After READONLY the host name may lead to the new primary. The other two errors show that the server is no
       // longer the one that was probed.
-      if (/READONLY|CROSSSLOT|ACL failure/.test(message)) server.startOver(error);
+      if (/READONLY|CROSSSLOT|ACL failure/.test(message)) server.membership.startOver(error);
       fail(batch, failure(error, false));
     }
   }

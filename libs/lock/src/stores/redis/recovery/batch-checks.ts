@@ -1,6 +1,5 @@
 import { REPLICA_WAIT, REPLID_GOOD_FOR } from '../../../core/time-limits.js';
 import type { Header } from '../batching/batch.js';
-import type { Verdict } from '../batching/batch-server.js';
 import type { Context, Operation } from '../batching/operation.js';
 import { readInfo } from '../connection/probe.js';
 import { JOBS } from '../scripts/jobs.js';
@@ -8,22 +7,28 @@ import { LOCKS } from '../scripts/locks.js';
 import { BatchState, Mode } from '../scripts/script.js';
 import { type Placement, slotIsLeaving } from '../topology/placement.js';
 import type { Membership } from './membership.js';
-import type { Seal, Seals } from './seals.js';
+import { type Seal, Seals } from './seals.js';
+
+/** `true`: the reply may be believed. `false`: the server's epoch has changed. */
+export type Verdict = boolean | Error;
 
 /** Makes a batch count only in the epoch that the last heartbeat found, by checks in its script and behind it. */
 export class BatchChecks {
+  readonly seals: Seals;
   /** Until this time, by the server's clock, the script need not read the replication id again. */
   private checkedUntil = 0;
 
   constructor(
     private readonly context: Context,
     private readonly placement: Placement,
-    private readonly membership: Membership,
-    private readonly seals: Seals,
-  ) {}
+    private readonly membership: Readonly<Membership>,
+  ) {
+    this.seals = new Seals(context.names, membership.connection);
+  }
 
+  /** The seal that the script must find for this operation, where there are seals. */
   sealOf({ key, script }: Operation): Seal | undefined {
-    const { state, abilities } = this.membership.snapshot;
+    const { state, abilities } = this.membership;
     // Only locks and job turns need the quiet period after a flush, so only they need a seal.
     if (!state || !abilities?.hidesShards || (script !== LOCKS && script !== JOBS)) return undefined;
     return { key: this.seals.nameFor(key), epochId: state.epoch.id, record: state.record };
@@ -31,8 +36,7 @@ export class BatchChecks {
 
   header(sentAt: number, expiresAt: number, seal: Seal | undefined): Header {
     const { instance } = this.context;
-    const { clock, channel, snapshot } = this.membership;
-    const { state, abilities, info, restoreUntil, eviction } = snapshot;
+    const { clock, channel, state, abilities, info, restoreUntil, eviction } = this.membership;
     const restoring = clock.at(sentAt) < restoreUntil;
     const mode = restoring ? Mode.Restoring : this.mode(clock.at(sentAt));
     return {
@@ -49,8 +53,7 @@ export class BatchChecks {
 
   /** Sends the checks that a batch's script cannot make itself. They follow it on the same connection. */
   afterBatch(): Promise<Verdict>[] {
-    const { connection, snapshot } = this.membership;
-    const { state, abilities, info } = snapshot;
+    const { connection, state, abilities, info } = this.membership;
     const checks: Promise<Verdict>[] = [];
     if (!state || !abilities) return checks;
     // The record is in another slot than the batch's keys.
@@ -81,7 +84,7 @@ export class BatchChecks {
   }
 
   private mode(serverTime: number): string {
-    const { state } = this.membership.snapshot;
+    const { state } = this.membership;
     if (this.context.settings.role === 'observer') return Mode.Looking;
     if (state?.epoch.quiet) return Mode.Quiet;
     const mayHaveEndedHolders = state?.epoch.inherited && serverTime < state.epoch.since + 2 * state.longest;

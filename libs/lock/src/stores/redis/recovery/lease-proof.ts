@@ -9,15 +9,14 @@ import type { ServerState } from './heartbeat-sender.js';
  * announced the lease could have gone to a former primary, whose successor would never hear of it.
  */
 export class LeaseProof {
-  private proven = 0;
+  /** The longest lease that may be asked for. */
+  proven = 0;
   private announced = 0;
   private closed = false;
 
-  /** `changed` gets the longest lease that may be asked for. */
   constructor(
     private readonly connection: Connection,
     private readonly trust: Trust,
-    private readonly changed: (proven: number) => void,
   ) {}
 
   /** Takes a heartbeat's reply. Gives a promise if it has begun to prove a longer lease. */
@@ -27,7 +26,7 @@ export class LeaseProof {
     const grown = announced > this.announced;
     this.announced = announced;
     const needsNoProof = replicas === 0 || changed;
-    this.set(needsNoProof ? announced : Math.min(this.proven, announced));
+    this.proven = needsNoProof ? announced : Math.min(this.proven, announced);
     return grown && !needsNoProof ? this.prove(announced, replicas) : undefined;
   }
 
@@ -48,11 +47,6 @@ export class LeaseProof {
       this.trust.refresh();
       await sleep(POLL);
     }
-    this.set(Math.max(this.proven, Math.min(lease, this.announced)));
-  }
-
-  private set(proven: number): void {
-    this.proven = proven;
-    this.changed(proven);
+    this.proven = Math.max(this.proven, Math.min(lease, this.announced));
   }
 }

@@ -1,5 +1,6 @@
-import { now, orAfter } from '../../../core/clock.js';
+import { now, orAfter, pollUntil } from '../../../core/clock.js';
 import {
+  GRACE,
   HEARTBEAT_EVERY,
   HEARTBEAT_WHILE_QUIET,
   RETRY_SOON,
@@ -8,8 +9,15 @@ import {
 import type { Context } from '../batching/operation.js';
 import { LeftoverScan } from '../cleanup/leftover-scan.js';
 import { Connection, type Endpoint } from '../connection/connection.js';
-import { judgeEviction } from '../connection/eviction.js';
-import { partOfCluster, probe, readInfo, sampleKeys } from '../connection/probe.js';
+import { type EvictionVerdict, judgeEviction } from '../connection/eviction.js';
+import {
+  type Abilities,
+  type Info,
+  partOfCluster,
+  probe,
+  readInfo,
+  sampleKeys,
+} from '../connection/probe.js';
 import { Pulse } from '../connection/pulse.js';
 import { Subscriber } from '../connection/subscriber.js';
 import type { Records } from '../names.js';
@@ -22,7 +30,6 @@ import { LeaseProof } from './lease-proof.js';
 import { Recognizer } from './recognizer.js';
 import { restoreLeases, Restorer } from './restorer.js';
 import { ServerClock } from './server-clock.js';
-import type { RecoverySnapshot } from './snapshot.js';
 
 export interface MembershipEvents {
   /** A heartbeat that was sent at that local time has been answered. */
@@ -34,8 +41,8 @@ export interface MembershipEvents {
 }
 
 /**
- * Keeps this instance on one server's roster, and takes it through each loss of data there. It sends a heartbeat each
- * second, and at once when the server is in doubt.
+ * Keeps this instance on one server's roster, and knows the state of that server. It sends a heartbeat each second,
+ * and at once when the server is in doubt. Others hold it as `Readonly`, and change it only through its methods.
  */
 export class Membership {
   readonly connection: Connection;
@@ -44,12 +51,13 @@ export class Membership {
   readonly channel: string;
   /** An observer has none. */
   readonly subscriber: Subscriber | undefined;
-  private current: RecoverySnapshot = {
-    known: false,
-    eviction: { expires: false },
-    provenLease: 0,
-    restoreUntil: 0,
-  };
+  /** A heartbeat has been answered since the last reason to think that the server has changed. */
+  known = false;
+  /** What the last heartbeat found. An observer sends no heartbeats, and has only `info`. */
+  state: ServerState | undefined;
+  info: Info | undefined;
+  abilities: Abilities | undefined;
+  eviction: EvictionVerdict = { expires: false };
   private readonly sender: HeartbeatSender;
   private readonly proof: LeaseProof;
   private readonly restorer: Restorer;
@@ -59,13 +67,11 @@ export class Membership {
     () => this.interval(),
   );
   private recognizer: Recognizer | undefined;
+  /** The server was only looked at, and has no roster on which a lease could be announced. */
+  private looking = false;
   private mustBegin = false;
   /** Counts calls of `doubt`, so that a heartbeat which was sent before one of them does not settle it. */
   private doubts = 0;
-  /** The local time from which the server has been granting in the present epoch. */
-  private openSince = Infinity;
-  /** Data was lost, and the quiet period that followed has not ended yet. */
-  private recovering = false;
 
   constructor(
     private readonly context: Context,
@@ -86,17 +92,24 @@ export class Membership {
     }));
     if (settings.role !== 'observer') this.subscriber = this.subscribe(endpoint, rosterChannel);
     this.sender = new HeartbeatSender(context, connection, placement, rosterChannel, this.subscriber);
-    this.proof = new LeaseProof(connection, trust, (provenLease) => this.update({ provenLease }));
-    this.restorer = new Restorer(context, () => {
-      this.update({ restoreUntil: 0 });
-      this.heartbeatNow();
-    });
+    this.proof = new LeaseProof(connection, trust);
+    this.restorer = new Restorer(context, () => this.heartbeatNow());
     this.scan = new LeftoverScan(context, connection);
     void this.pulse.run();
   }
 
-  get snapshot(): RecoverySnapshot {
-    return this.current;
+  get quiet(): boolean {
+    return this.state?.epoch.quiet === true;
+  }
+
+  /** The longest lease that may be asked for, since a successor of this server would wait that long for it. */
+  get provenLease(): number {
+    return this.looking ? Infinity : this.proof.proven;
+  }
+
+  /** The server's time until which this instance's renewals put back leases that the server has lost, or 0. */
+  get restoreUntil(): number {
+    return this.state ? this.restorer.deadline(this.state) : 0;
   }
 
   /** When the latest heartbeat was sent, answered or not. */
@@ -106,14 +119,21 @@ export class Membership {
 
   /** Milliseconds left of the quiet period as things stand, or 0 if there is none. */
   quietFor(): number {
-    const { state } = this.current;
-    return state?.epoch.quiet ? Math.max(Math.ceil(state.quietUntil - this.clock.at(now())), 1) : 0;
+    return this.quiet ? Math.max(Math.ceil(this.state!.quietUntil - this.clock.at(now())), 1) : 0;
+  }
+
+  /** Whether a heartbeat that is sent now finds the server granting, so that every holder has put back what it lost. */
+  async isGranting(): Promise<boolean> {
+    const askedAt = now();
+    const granting = (): boolean => (this.state?.sentAt ?? 0) >= askedAt && !this.quiet;
+    this.heartbeatNow();
+    await pollUntil(() => granting() || this.problem() !== undefined, GRACE / 2);
+    return granting();
   }
 
   /** Why the server's state is not known, if it is not. */
   problem(): Error | undefined {
-    const { connection } = this;
-    const { known } = this.current;
+    const { connection, known } = this;
     const problem =
       connection.problem() ?? (!known && connection.failures > 0 ? connection.cause : undefined);
     if (problem) return setupError(problem) ?? problem;
@@ -129,12 +149,12 @@ export class Membership {
   doubt(lostScript?: Script): void {
     if (lostScript) this.recognizer?.scriptLost(lostScript);
     this.doubts++;
-    this.openSince = Infinity;
-    this.update({ known: false });
+    this.known = false;
+    this.restorer.doubt();
     this.heartbeatNow();
   }
 
-  /** Begins a new epoch, although the server itself has lost nothing. */
+  /** Makes the server quiet until every instance has put its leases on it, although it has lost nothing itself. */
   beginEpoch(): void {
     this.mustBegin = true;
     this.doubt();
@@ -143,9 +163,9 @@ export class Membership {
   /** Connects again, and finds out anew what the server can do. */
   startOver(cause: Error): void {
     // A server keeps its scripts when it is demoted and promoted again, so this may be the only sign of that.
-    if (this.current.abilities?.sign === 'script-cache' && cause.message.includes('READONLY'))
+    if (this.abilities?.sign === 'script-cache' && cause.message.includes('READONLY'))
       this.placement.roster.leaveEpoch();
-    this.update({ abilities: undefined });
+    this.abilities = undefined;
     this.connection.drop(cause);
   }
 
@@ -161,10 +181,6 @@ export class Membership {
       await orAfter(this.leave(), SECOND_CONNECTION_AFTER, undefined).catch(() => undefined);
     this.connection.close();
     this.subscriber?.close();
-  }
-
-  private update(changes: Partial<RecoverySnapshot>): void {
-    this.current = { ...this.current, ...changes };
   }
 
   private subscribe(endpoint: Endpoint, roster: string): Subscriber {
@@ -184,7 +200,7 @@ export class Membership {
   private async leave(): Promise<void> {
     // A heartbeat that is under way may put this instance on the roster, even for the first time.
     await this.pulse.underWay;
-    if (this.current.state) await this.sender.leave(this.current.state, this.scan.reached);
+    if (this.state) await this.sender.leave(this.state, this.scan.reached);
   }
 
   private async step(): Promise<void> {
@@ -198,11 +214,11 @@ export class Membership {
   }
 
   private interval(): number {
-    const quietFor = this.quietFor();
-    if (!this.current.known) return HEARTBEAT_EVERY;
-    if (quietFor === 0) return this.placement.idleness.waking ? RETRY_SOON : HEARTBEAT_EVERY;
+    if (!this.known) return HEARTBEAT_EVERY;
+    if (!this.quiet) return this.placement.idleness.waking ? RETRY_SOON : HEARTBEAT_EVERY;
     // A millisecond for each instance, so that a large fleet's heartbeats leave room for putting leases back.
-    return Math.min(quietFor, Math.max(HEARTBEAT_WHILE_QUIET, this.placement.roster.size), HEARTBEAT_EVERY);
+    const pause = Math.max(HEARTBEAT_WHILE_QUIET, this.placement.roster.size);
+    return Math.min(this.quietFor(), pause, HEARTBEAT_EVERY);
   }
 
   private async checkServer(): Promise<void> {
@@ -212,32 +228,22 @@ export class Membership {
     const routed = placement.cluster !== undefined;
     try {
       if (leaseRecord && spare && settings.role !== 'observer') {
-        const abilities = this.current.abilities ?? (await probe(connection, names, spare, routed));
-        this.update({ abilities });
-        if (this.recognizer?.sign !== abilities.sign)
-          this.recognizer = new Recognizer(connection, abilities.sign);
+        const { sign } = (this.abilities ??= await probe(connection, names, spare, routed));
+        if (this.recognizer?.sign !== sign) this.recognizer = new Recognizer(connection, sign);
         await this.beat(names.records(leaseRecord), this.recognizer);
       } else await this.lookOnly(routed);
     } catch (error) {
-      if (!slotIsLeaving(placement, this.current.abilities ? leaseRecord : spare, error as Error))
-        throw error;
+      if (!slotIsLeaving(placement, this.abilities ? leaseRecord : spare, error as Error)) throw error;
       return this.heartbeatNow();
     }
-    const hadExpiries = this.current.eviction.expires;
-    this.update({ known: doubts === this.doubts, eviction: judgeEviction(this.current.info, settings) });
+    const hadExpiries = this.eviction.expires;
+    this.known = doubts === this.doubts;
+    this.eviction = judgeEviction(this.info, settings);
     // Keys with an expiry can now be evicted. Writing a lease again takes its key's expiry off.
-    if (hadExpiries && !this.current.eviction.expires) void restoreLeases(context, () => !this.pulse.stopped);
+    if (hadExpiries && !this.eviction.expires) void restoreLeases(context, () => !this.pulse.stopped);
     connection.proved();
-    if (this.openSince === Infinity && this.current.known && this.quietFor() === 0) this.opened();
+    if (this.known && !this.quiet) this.restorer.granting();
     this.events.ready();
-  }
-
-  private opened(): void {
-    const { instance } = this.context;
-    this.openSince = Math.floor(now());
-    instance.recheck();
-    if (this.recovering) instance.recovered();
-    this.recovering = false;
   }
 
   /** For an observer, and for a Cluster node that is being given its first slot and so has nothing to lose. */
@@ -245,15 +251,16 @@ export class Membership {
     const { connection, context } = this;
     const sentAt = now();
     const [info, time] = await Promise.all([readInfo(connection), connection.call('time')]);
-    this.update({ state: undefined, info, provenLease: Infinity, restoreUntil: 0 });
+    this.state = undefined;
+    this.info = info;
+    this.looking = true;
     this.clock.set(sentAt, (Number((time as string[])[0]) + 1) * 1000);
-    if (!routed && !this.current.known && (await sampleKeys(connection, context.names)).elsewhere)
+    if (!routed && !this.known && (await sampleKeys(connection, context.names)).elsewhere)
       throw partOfCluster();
   }
 
   private async beat(records: Records, recognizer: Recognizer): Promise<void> {
-    const { placement, mustBegin } = this;
-    const { state: last, known, eviction, abilities } = this.current;
+    const { placement, mustBegin, state: last, known, eviction, abilities } = this;
     const askedAt = now();
     const answer = this.sender.beat({
       ...records,
@@ -271,12 +278,10 @@ export class Membership {
     const state = await answer;
     if (mustBegin) this.mustBegin = false;
     this.clock.set(state.sentAt, state.now);
-    this.update({ state, info: state.info, restoreUntil: this.restorer.deadline(state) });
+    this.looking = false;
+    this.state = state;
+    this.info = state.info;
 
-    if (state.changed) {
-      this.recovering = true;
-      this.openSince = Infinity;
-    }
     this.restorer.update(state, last);
     // A proxy may have left the subscription on the former server.
     if (last && !state.sameServer) this.subscriber?.reconnect();
@@ -295,8 +300,8 @@ export class Membership {
    * only after a script has run, so the script that made the hand-over may have run on a server that had lost data.
    */
   private believesWakeUp(after: number): boolean {
-    const sign = this.current.abilities?.sign;
+    const sign = this.abilities?.sign;
     const checkedFirst = sign === 'info-in-script' || sign === 'script-cache';
-    return checkedFirst && after >= this.openSince && this.trust.covers(after);
+    return checkedFirst && after >= this.restorer.openSince && this.trust.covers(after);
   }
 }

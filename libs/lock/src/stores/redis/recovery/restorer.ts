@@ -1,4 +1,4 @@
-import { orAfter, sleep } from '../../../core/clock.js';
+import { now, orAfter, sleep } from '../../../core/clock.js';
 import { channels } from '../../../core/events.js';
 import type { DataLoss, Grant } from '../../../core/store.js';
 import { QUIET_MIN, RETRY_SOON } from '../../../core/time-limits.js';
@@ -6,11 +6,16 @@ import { restore } from '../features/lock-operations.js';
 import type { Context } from '../batching/operation.js';
 import type { ServerState } from './heartbeat-sender.js';
 
-/** Does this instance's part of a quiet period on one server: it puts back its leases and job turns. */
+/** Takes this instance through a loss of data on one server: it puts back leases and job turns, and then resumes. */
 export class Restorer {
-  /** The ids of the epochs in which putting leases back has started, and has finished. */
+  /** The local time from which the server has been known to grant in the present epoch. */
+  openSince = Infinity;
+  /** The id of the epoch in which everything has been put back. */
+  restored = '';
+  /** The id of the epoch in which that has started. */
   private started = '';
-  private finished = '';
+  /** Data was lost, and the quiet period that followed has not ended yet. */
+  private recovering = false;
   private turnsRestored: Promise<void> | undefined;
   private closed = false;
 
@@ -20,17 +25,14 @@ export class Restorer {
     private readonly done: () => void,
   ) {}
 
-  /** The id of the epoch in which everything has been put back. */
-  get restored(): string {
-    return this.finished;
-  }
-
   /** Takes what a heartbeat found, and what the one before it found. */
   update(state: ServerState, last: ServerState | undefined): void {
     const { context } = this;
     if (last?.epoch.quiet && (!state.epoch.quiet || state.changed)) reportQuietPeriod(last, state.now);
     if (state.changed) {
       this.started = '';
+      this.recovering = true;
+      this.openSince = Infinity;
       context.instance.dataLost(kindOfLoss(state));
       // Job turns go back even if the quiet period is over. The limit keeps a dead shard from holding this one up.
       this.turnsRestored = orAfter(context.restoreTurns(state.sameServer), QUIET_MIN, undefined);
@@ -38,9 +40,23 @@ export class Restorer {
     if (state.awaited && this.started !== state.epoch.id) void this.restore(state);
   }
 
+  /** The server may have changed. */
+  doubt(): void {
+    this.openSince = Infinity;
+  }
+
+  /** A heartbeat has found the server granting. After a doubt or a loss, waiters and holders then ask again. */
+  granting(): void {
+    if (this.openSince < Infinity) return;
+    this.openSince = Math.floor(now());
+    this.context.instance.recheck();
+    if (this.recovering) this.context.instance.recovered();
+    this.recovering = false;
+  }
+
   /** The server's time until which a lost lease may be put back, or 0. After it, the quiet period may be over. */
   deadline({ awaited, keysDeleted, epoch, announced }: ServerState): number {
-    return awaited && !keysDeleted && this.finished !== epoch.id ? epoch.overlapUntil + announced : 0;
+    return awaited && !keysDeleted && this.restored !== epoch.id ? epoch.overlapUntil + announced : 0;
   }
 
   close(): void {
@@ -52,7 +68,7 @@ export class Restorer {
     this.started = epoch.id;
     await Promise.all([restoreLeases(this.context, wanted, keysDeleted), this.turnsRestored]);
     if (!wanted()) return;
-    this.finished = epoch.id;
+    this.restored = epoch.id;
     this.done();
   }
 }

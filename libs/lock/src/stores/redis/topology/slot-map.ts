@@ -90,8 +90,8 @@ export class SlotMap {
     const check = this.checking.get(server) ?? { count: 0, digest: this.digest(server) };
     this.checking.set(server, check);
     check.count++;
-    const intact = await Promise.all(sources.map((source) => source?.isGranting()));
-    if (!intact.every(Boolean)) server.startQuietPeriod();
+    const intact = await Promise.all(sources.map((source) => source?.membership.isGranting()));
+    if (!intact.every(Boolean)) server.membership.beginEpoch();
     if (--check.count === 0) this.checking.delete(server);
   }
 }
