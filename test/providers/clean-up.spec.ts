@@ -2,6 +2,8 @@
 import { scenario, sleep, until, World } from '../faults/harness';
 import { startRoute } from '../support/servers';
 
+const INDEX = 'lock:~locked:index';
+
 const volatile = (maxmemory: string) => ({ config: { maxmemory, 'maxmemory-policy': 'volatile-lru' } });
 
 async function total(topology, count: (server) => Promise<number>) {
@@ -51,15 +53,29 @@ scenario(
     const server = await world.start(volatile('64mb'));
     const route: any = world.own(await startRoute(server));
     const [leaving] = await Promise.all([world.service(route), world.service(server)]);
-    const indexing = route.when('requests', '\nnote ', (link) => link.cut());
+    const firstTry = route.when('requests', '\nnote ', (link) => link.cut());
     await leaving.rateLimit('passing', { limit: 1, per: '1s' });
-    await indexing;
+    await firstTry;
+    // Closing waits only briefly, so it begins once the instance has connected again and the second try is on its way.
+    await route.when('requests', '\nnote ');
     await leaving.close();
 
     await until(async () => (await named(server, 'passing')) === 0, 'the key to go', 25_000);
     expect(await scans(server)).toBe(0);
   },
 );
+
+scenario('a key whose name never reaches the index is found by a scan', ['single'], async (world) => {
+  const server = await world.start(volatile('64mb'));
+  const [leaving] = await Promise.all([world.service(server), world.service(server)]);
+  // While the index is of the wrong type it takes no name, but the instance could still leave the roster.
+  await server.client.set(INDEX, '');
+  await leaving.rateLimit('passing', { limit: 1, per: '1s' });
+  await leaving.close();
+  await server.client.del(INDEX);
+
+  await until(async () => (await named(server, 'passing')) === 0, 'the key to go', 60_000);
+});
 
 scenario('starting costs no SCAN', ['single'], async (world) => {
   const server = await world.start(volatile('64mb'));

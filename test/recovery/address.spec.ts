@@ -52,6 +52,27 @@ for (const asks of ['sentinels', 'servers']) {
   );
 }
 
+scenario(
+  'behind HAProxy, a lease too short to outlast a failover lets no second holder in',
+  ['single'],
+  async (world) => {
+    const proxy = world.own(await startHaproxy({ downAfter: 60_000 }));
+    const holder = await hold(await world.service(proxy, { ttl }), world.key);
+    await newsSpread();
+
+    const promoted = await proxy.failover();
+    await leadsTo(proxy, promoted);
+    const newcomer = await world.service(proxy, { ttl });
+    const next = follow(newcomer, holder);
+    await lockingOn(world, newcomer, promoted);
+
+    // The holder has either moved to the new primary or been told, and is given a whole lease to show which.
+    await attempt(newcomer, world.key, { wait: 2 * ttl });
+    await holder.finish();
+    expect(await next).toBe(ALONE);
+  },
+);
+
 scenario('behind HAProxy, a planned failover costs no lock and no turn', ['single'], async (world) => {
   const proxy = world.own(await startHaproxy({ downAfter: 60_000 }));
   const [a, b] = await Promise.all([1, 2].map(() => world.service(proxy, { ttl: 10_000 })));
@@ -298,5 +319,6 @@ scenario('moving to a new Redis as the docs say costs no lock and no result', ['
   await contention.progress();
   expect(await contention.stop()).toEqual({ overlaps: 0, staleTokens: 0, errors: [] });
   expect(await holder.finish()).toBe('done');
-  expect(await b.idempotent(world.key, () => 'second')).toBe('first');
+  for (const key of [world.key, `${world.key}:replicated`])
+    expect(await b.idempotent(key, () => 'second')).toBe('first');
 });

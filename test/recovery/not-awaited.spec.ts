@@ -1,6 +1,8 @@
 // A quiet period waits only for instances that may hold something. The leases here are far longer than a short pause.
-import { scenario } from '../faults/harness';
+import { PATIENT, scenario, until } from '../faults/harness';
 import { expectShortPause, newsSpread, restart, TOPOLOGIES, withoutFailover } from './losses';
+
+const RECORD = 'lock:~locked:record:{lock:~locked:server:0}';
 
 scenario('an instance that closed cleanly is not waited for', TOPOLOGIES, async (world) => {
   const topology = await withoutFailover(world);
@@ -40,7 +42,7 @@ scenario(
 );
 
 scenario(
-  'a frozen instance that has never asked for a lock is not waited for',
+  'a frozen instance that has only used a rate limit is not waited for',
   ['single', 'sentinel', 'cluster'],
   async (world) => {
     const topology = await withoutFailover(world);
@@ -50,6 +52,28 @@ scenario(
     ]);
     await world.granting(locks);
     await frozen.run(({ locks }, key) => locks.rateLimit(key, { limit: 5, per: '1m' }), world.key);
+    await newsSpread();
+    frozen.pause();
+
+    await restart(world, topology);
+
+    await expectShortPause(() => world.granting(locks));
+  },
+);
+
+scenario(
+  'a frozen instance that has long asked for nothing is not waited for',
+  ['single', 'quorum'],
+  async (world) => {
+    const topology = await withoutFailover(world);
+    const [locks, frozen] = await Promise.all([
+      world.service(topology, { ttl: 20_000 }),
+      world.instance(topology, { ttl: 20_000 }),
+    ]);
+    await world.granting(locks);
+    const isIdle = async ({ client }) =>
+      (await client.hvals(RECORD)).some((entry) => entry.endsWith(' idle'));
+    for (const home of await world.homes(topology)) await until(() => isIdle(home), 'it to say so', PATIENT);
     await newsSpread();
     frozen.pause();
 
