@@ -36,7 +36,7 @@ export class RedisStore implements Store, Context {
   };
   readonly results = new RedisResults(
     this,
-    (name) => this.topology?.route(name),
+    (name) => this.topology?.route(name)?.replicaCheck,
     (pattern) => this.scanType(pattern, 'string'),
   );
   starting = true;

@@ -86,16 +86,6 @@ export class Server implements BatchServer {
     return this.membership.eviction.expires;
   }
 
-  /** Whether a result may have to wait for a replica. */
-  get mayHaveReplica(): boolean {
-    return this.replicaCheck.needed;
-  }
-
-  /** Whether a replica has the result of that run, if there is one that can answer. */
-  replicated(name: string, runId: string): Promise<boolean> {
-    return this.replicaCheck.confirm(name, runId);
-  }
-
   /** Start-up has nothing more to wait for here. */
   get ready(): boolean {
     const proven = this.membership.provenLease > 0 || !this.placement.idleness.mayLock;

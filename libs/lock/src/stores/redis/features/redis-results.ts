@@ -8,6 +8,7 @@ import type { Context, Operation, Outcome } from '../batching/operation.js';
 import { RESULTS, SHORT_READ } from '../scripts/results.js';
 import { Code } from '../scripts/script.js';
 import { onlyIfHeld, thenRelease } from './beside-lock.js';
+import type { ReplicaCheck } from './replica-check.js';
 
 /** A larger result travels in pieces of this size, between which renewals and other calls can pass. */
 const PIECE = BATCH_BYTES;
@@ -22,13 +23,6 @@ const CHANGED = failure(new Error('the result changed while it was on its way'),
 /** The start of a result's text, and the length of all of it. */
 type Beginning = [text: string, length: number];
 
-/** The primary that has a result. */
-interface Primary {
-  readonly mayHaveReplica: boolean;
-  /** Whether it has passed that run's result on, if it has a replica. */
-  replicated(name: string, runId: string): Promise<boolean>;
-}
-
 /** Remembered results in Redis. */
 export class RedisResults implements ResultStore {
   private reading = 0;
@@ -40,7 +34,7 @@ export class RedisResults implements ResultStore {
 
   constructor(
     private readonly context: Context,
-    private readonly primaryOf: (name: string) => Primary | undefined,
+    private readonly replicaCheckOf: (name: string) => ReplicaCheck | undefined,
     private readonly scan: (pattern: string) => AsyncIterable<string>,
   ) {}
 
@@ -78,13 +72,13 @@ export class RedisResults implements ResultStore {
       earlier && runOf(earlier[0]) !== given.id ? await this.complete(key, earlier) : answer(given);
     if (kept.status !== 'ok') return { ...kept, sent: true };
     const name = this.context.names.result(key);
-    const replicated = (await this.primaryOf(name)?.replicated(name, kept.value.id)) === true;
+    const replicated = (await this.replicaCheckOf(name)?.confirm(name, kept.value.id)) === true;
     return { ...saved, value: { result: kept.value, replicated } };
   }
 
   savesAtOnce(key: string, result: StoredResult): boolean {
-    const primary = this.primaryOf(this.context.names.result(key));
-    return primary?.mayHaveReplica === false && textOf(result).length <= PIECE;
+    const replicaCheck = this.replicaCheckOf(this.context.names.result(key));
+    return replicaCheck?.needed === false && textOf(result).length <= PIECE;
   }
 
   async inspect(key: string): Reply<Answer<ResultInfo | undefined>> {
