@@ -104,7 +104,7 @@ class Fleet {
     const { seed, lock, kinds } = this.#settings;
     const pace = { period: periodFor(this.#settings), since: now(), granted: 0, ...predecessor?.pace };
     const settings = { seed: `${seed}/${name}`, lock, kinds, pace, lockOptions: route.lockOptions };
-    const child = fork(require.resolve('./worker'), [JSON.stringify(settings)], {
+    const child = fork(require.resolve('./worker/worker'), [JSON.stringify(settings)], {
       env: { ...process.env, NO_COLOR: '1' },
       stdio: ['ignore', 'pipe', 'pipe', 'ipc'],
     });

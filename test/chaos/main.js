@@ -1,8 +1,8 @@
 // One run in a process of its own, so that runs side by side do not delay each other's proxies.
 const fs = require('node:fs');
 const path = require('node:path');
-const { check } = require('./checker');
-const { EXCLUSION } = require('./exclusion');
+const { check } = require('./checks/checker');
+const { EXCLUSION } = require('./checks/exclusion');
 const { report } = require('./report');
 const { Run } = require('./run');
 const { sleep } = require('../support/wait');

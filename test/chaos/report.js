@@ -1,5 +1,5 @@
 const { shared } = require('./history');
-const { stalls } = require('./progress');
+const { stalls } = require('./checks/progress');
 
 const SHOWN = 8;
 

@@ -1,11 +1,11 @@
 const { now, sleep } = require('../support/wait');
-const { CLIENT_FAULTS } = require('./client-faults');
+const { CLIENT_FAULTS } = require('./faults/client-faults');
 const { Fleet } = require('./fleet');
 const { emptyHistory } = require('./history');
-const { RESUME_WITHIN, unserved } = require('./progress');
+const { RESUME_WITHIN, unserved } = require('./checks/progress');
 const { seeded } = require('./random');
-const { schedule } = require('./schedule');
-const { PRELUDES, SERVER_FAULTS } = require('./server-faults');
+const { schedule } = require('./faults/schedule');
+const { PRELUDES, SERVER_FAULTS } = require('./faults/server-faults');
 const { TOPOLOGIES } = require('./topologies');
 const { kindsFor } = require('./workload');
 

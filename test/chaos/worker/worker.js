@@ -1,11 +1,11 @@
 // One application instance. It takes turns on every kind of lock, and reports all that it sees to `Fleet`.
-const { toModuleOptions } = require('../support/servers');
-const { now, sleep } = require('../support/wait');
+const { toModuleOptions } = require('../../support/servers');
+const { now, sleep } = require('../../support/wait');
 const { answerRead, attempt, report, work } = require('./calls');
 const { PlainLock } = require('./plain-lock');
-const { seeded } = require('./random');
+const { seeded } = require('../random');
 const { keepPace } = require('./short-holds');
-const { KEYS, ONCE, PAYMENTS, PERMITS, RATE, TTL } = require('./workload');
+const { KEYS, ONCE, PAYMENTS, PERMITS, RATE, TTL } = require('../workload');
 
 /** An event loop that is silent this long counts as frozen, whether the schedule or a busy machine stopped it. */
 const FREEZE = 150;

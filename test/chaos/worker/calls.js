@@ -1,5 +1,5 @@
 // How a worker does its work under a lock, and tells `Fleet` about each call.
-const { now, sleep } = require('../support/wait');
+const { now, sleep } = require('../../support/wait');
 
 const report = (type, data) => void process.send({ type, ...data });
 const reads = new Map();

@@ -1,6 +1,6 @@
 const { randomUUID } = require('node:crypto');
 const { Cluster, Redis } = require('ioredis');
-const { now, sleep } = require('../support/wait');
+const { now, sleep } = require('../../support/wait');
 
 const ifOwner = (command) =>
   `if redis.call('GET', KEYS[1]) == ARGV[1] then return redis.call(${command}) else return 0 end`;

@@ -1,7 +1,7 @@
 const { CLIENT_FAULTS } = require('./client-faults');
-const { seeded } = require('./random');
+const { seeded } = require('../random');
 const { ALONE, SERVER_FAULTS } = require('./server-faults');
-const { KEYS, TTL } = require('./workload');
+const { KEYS, TTL } = require('../workload');
 
 /** Deals every item once, in a new order each time, so that a short run meets as many as it can. */
 function* deal(items, random) {

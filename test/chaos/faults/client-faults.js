@@ -1,6 +1,6 @@
 // Faults of one application instance, each aimed at a worker that is at work under a lock. Each fault takes the
 // round's scene, and resolves when it is over.
-const { now, sleep } = require('../support/wait');
+const { now, sleep } = require('../../support/wait');
 
 async function cutOff({ worker, length }, begin, end) {
   begin(worker.route);

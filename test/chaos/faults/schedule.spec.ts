@@ -1,7 +1,7 @@
 import { CLIENT_FAULTS } from './client-faults';
 import { schedule } from './schedule';
 import { SERVER_FAULTS } from './server-faults';
-import { kindsFor } from './workload';
+import { kindsFor } from '../workload';
 
 function rounds(seed: number, topology: string, lock = 'library') {
   const all = schedule(seed, topology, kindsFor({ topology, lock }));

@@ -1,7 +1,7 @@
 // The many short holds, which make up most of a run's grants.
-const { now, sleep } = require('../support/wait');
+const { now, sleep } = require('../../support/wait');
 const { attempt, report } = require('./calls');
-const { KEYS, SHORT } = require('./workload');
+const { KEYS, SHORT } = require('../workload');
 
 /** Short holds start at multiples of this on the clock that all workers share, so that they collide. */
 const BEAT = SHORT.period / 4;

@@ -1,5 +1,5 @@
 // The invariants on getting an answer: every wait ends, and work resumes after each fault.
-const { shared, trustedUntil } = require('./history');
+const { shared, trustedUntil } = require('../history');
 
 /** How long after a fault everyone has to have been served again. */
 const RESUME_WITHIN = 15_000;

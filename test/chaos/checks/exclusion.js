@@ -1,6 +1,6 @@
 // The invariants on who holds a lock: one holder, loud loss, growing tokens and no lost update.
-const { covers, holdsByKey, isExclusive, shared, trustedUntil } = require('./history');
-const { TTL } = require('./workload');
+const { covers, holdsByKey, isExclusive, shared, trustedUntil } = require('../history');
+const { TTL } = require('../workload');
 
 const EXCLUSION = {
   mutex: 'one holder',

@@ -1,6 +1,6 @@
 // The invariants on how often something happens: rate limits and run-once jobs.
-const { shared } = require('./history');
-const { ONCE, RATE, STATE_KEYS } = require('./workload');
+const { shared } = require('../history');
+const { ONCE, RATE, STATE_KEYS } = require('../workload');
 
 /** Redis counts whole milliseconds of the wall clock, which may be slewed against the monotonic one. */
 const CLOCK_TOLERANCE = 2;

@@ -1,8 +1,8 @@
 import { check } from './checker';
-import { GuardedStore } from './guarded-store';
-import { emptyHistory } from './history';
+import { GuardedStore } from '../guarded-store';
+import { emptyHistory } from '../history';
 import { stalls } from './progress';
-import { KEYS, lockKey, STATE_KEYS } from './workload';
+import { KEYS, lockKey, STATE_KEYS } from '../workload';
 
 /** A hold from `entered` to `left`, asked for just before, with its time of entry as its token. */
 function hold(worker: string, entered: number, left: number, more: any = {}) {

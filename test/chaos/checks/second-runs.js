@@ -1,6 +1,6 @@
 // The invariant of idempotent calls: work runs again only after a fault that the docs name.
-const { holdsByKey, shared } = require('./history');
-const { STATE_KEYS } = require('./workload');
+const { holdsByKey, shared } = require('../history');
+const { STATE_KEYS } = require('../workload');
 
 /** Why `again` may repeat the work of `first`, if it may. */
 function excuseFor({ losses }, first, again) {
