@@ -1,46 +1,27 @@
 import { type Cancellation, either, fromSignal } from './cancellation.js';
-import { adoptKey, claimKey, ONE_TRY } from './claim-key.js';
+import { adoptKey, claimKey } from './claim-key.js';
 import type { ClaimTable } from './claim-table.js';
 import { Alarm, now } from './clock.js';
 import { Deadline } from './deadline.js';
 import { LockBusyError, LockDeadlockError, LockUnavailableError } from './errors.js';
 import { channels } from './events.js';
 import { HeldLock } from './held-lock.js';
+import type { LockRequest } from './lock-request.js';
 import type { Note } from './note.js';
-import type { Settings } from './options.js';
 import { OwnLocks } from './own-locks.js';
-import type { Piggyback } from './piggyback.js';
 import { type Entry, type Joiner, leaveAll } from './reentry.js';
 import { LONG_HOLD } from './time-limits.js';
 import { stillOpen, visible } from './transaction.js';
 import { Waiter } from './wait-queue.js';
 
-/** What one call asks for. */
-export interface LockRequest {
-  readonly keys: readonly string[];
-  readonly settings: Settings;
-  readonly label: string;
-  readonly cancellation?: Cancellation;
-  /** The public id of a fixed lease to take over, in place of queuing. */
-  readonly adopts?: string;
-  /** The caller releases the lock itself, or hands it on. */
-  readonly manual?: boolean;
-  /** The lock is meant to be held for long, as a leader's is, so a long hold is not logged. */
-  readonly standing?: boolean;
-  /** From `tryAcquire`. Finding the caller's own lock in the way is then not logged as a deadlock. */
-  readonly tentative?: boolean;
-  /** A stream that the work returns frees the lock as soon as it is unsubscribed. */
-  readonly freesOnUnsubscribe?: boolean;
-  /** The work may write to a database, so `settings.untilCommit` applies. */
-  readonly writes?: boolean;
-  /** The decorator that makes the call. */
-  readonly policy?: object;
-  /** For a call with one key. */
-  readonly piggyback?: Piggyback<unknown>;
-}
-
 /** How many keys a call tries together at first. One script call takes that many. */
 const FIRST_TRY_MAX = 64;
+
+/** How one of several keys is asked for. */
+interface Attempt {
+  readonly once?: boolean;
+  onDelayed?(): void;
+}
 
 /** Takes all of one call's keys, or none: `takeKeys` and then `enter`, and `giveUp` if either throws. */
 export class LockCall {
@@ -68,7 +49,7 @@ export class LockCall {
 
   takeKeys(): Promise<Entry | Entry[]> {
     const { keys } = this.request;
-    return keys.length > 1 ? this.takeAll() : this.take(keys[0], this.deadline.waitEnd);
+    return keys.length > 1 ? this.takeAll() : this.take(keys[0]);
   }
 
   /** Checks the leases a last time. The work must start before any other code runs. */
@@ -113,10 +94,18 @@ export class LockCall {
     this.deadlockWarning?.clear();
   }
 
-  private take(key: string, waitEnd: number, onDelayed?: () => void): Promise<Entry> {
+  private take(key: string, { once = false, onDelayed }: Attempt = {}): Promise<Entry> {
     const { table, deadline, request, own } = this;
-    const onQueued = (): void => this.announceWait();
-    const joiner = { deadline, waitEnd, transactions: visible(own.transactions), onQueued, onDelayed };
+    const joiner: Joiner = {
+      deadline,
+      once,
+      waitEnd: once ? 0 : deadline.waitEnd,
+      transactions: visible(own.transactions),
+      onDelayed: (queued) => {
+        onDelayed?.();
+        if (queued) this.announceWait();
+      },
+    };
     this.cancellation?.throwIfCancelled();
     if (request.adopts) return adoptKey(table, this.waiter(key, `${request.adopts}/${this.id}`));
     return own.joinOr(() => this.claim(key, joiner), key, joiner);
@@ -159,14 +148,14 @@ export class LockCall {
   private async takeNext([first, ...others]: string[], entries: Entry[]): Promise<void> {
     let decide!: (granted: boolean) => void;
     const atOnce = new Promise<boolean>((resolve) => (decide = resolve));
-    const taking = this.take(first, this.deadline.waitEnd, () => decide(false));
+    const taking = this.take(first, { onDelayed: () => decide(false) });
     taking.then(
       () => decide(true),
       () => decide(false),
     );
     // A call that cannot wait repeats a claim whose reply was lost, since a new one could find it in the way.
-    const tryEnd = this.request.settings.wait === 0 ? this.deadline.waitEnd : ONE_TRY;
-    const tries = await Promise.allSettled(others.map(async (key) => this.take(key, tryEnd)));
+    const once = this.request.settings.wait > 0;
+    const tries = await Promise.allSettled(others.map(async (key) => this.take(key, { once })));
     this.deadline.key = first;
     const granted = await atOnce;
     const kept: Entry[] = [];

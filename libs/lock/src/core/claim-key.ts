@@ -10,9 +10,6 @@ import { type Waiter, WaitQueue } from './wait-queue.js';
 /** Past this many waiting claims in an instance, new calls are refused rather than left to fill the heap. */
 export const WAITERS_MAX = 250_000;
 
-/** The `waitEnd` of a key that is only tried beside others. It counts as busy unless it is granted at once. */
-export const ONE_TRY = -1;
-
 /** Asking again renews a grant. Without this bound, a claim whose grants always come late would block the key. */
 const LATE_GRANTS_MAX = 3;
 const FORCED = new Error('the lock was released by force before the work began');
@@ -22,7 +19,7 @@ const TOO_SLOW = new Error('Redis keeps taking over half of `ttl` to answer; set
 export async function claimKey(
   table: ClaimTable,
   waiter: Waiter,
-  { waitEnd, onQueued, onDelayed }: Joiner,
+  { waitEnd, once, onDelayed }: Joiner,
   piggyback?: Piggyback<unknown>,
 ): Promise<Entry> {
   const { key, ttl, deadline } = waiter;
@@ -60,12 +57,11 @@ export async function claimKey(
       mayBeInStore =
         answer.status === 'unavailable' ? sentEarlier || answer.sent : answer.status === 'queued';
       if (answer.status === 'busy' && lastTry) throw new LockBusyError(key, answer.retryAfter);
-      if (waitEnd === ONE_TRY) throw new LockBusyError(key, answer.retryIn);
+      if (once) throw new LockBusyError(key, answer.retryIn);
 
-      onDelayed?.();
       waiter.unopposed = false;
       if (!lastTry) (table.queues.get(key) ?? new WaitQueue(key, table.queues)).keep(waiter, answer);
-      if (answer.status !== 'unavailable') onQueued();
+      onDelayed(answer.status !== 'unavailable');
       if (!waiter.hasNews) await waiter.sleepUntil(lastTry ? now() + answer.retryIn : waitEnd);
 
       // A wake-up that brings the grant saves a request. A fixed lease asks anyway, since it needs its whole `ttl`.

@@ -1,4 +1,4 @@
-import { LockCall, type LockRequest } from './acquire.js';
+import { LockCall } from './acquire.js';
 import { type Cancellation, Canceller } from './cancellation.js';
 import { ClaimTable } from './claim-table.js';
 import { Alarm, now, sleep } from './clock.js';
@@ -6,6 +6,7 @@ import { Deadline } from './deadline.js';
 import { LockError, LockUnavailableError } from './errors.js';
 import { type Census, channels } from './events.js';
 import { HeldLock } from './held-lock.js';
+import type { LockRequest } from './lock-request.js';
 import type { Log } from './log.js';
 import type { Note } from './note.js';
 import type { Settings } from './options.js';

@@ -1,11 +1,11 @@
 // What a call's own chain and transactions hold already, and whether the call may join that.
 import { setImmediate } from 'node:timers/promises';
-import type { LockRequest } from './acquire.js';
 import type { ClaimTable } from './claim-table.js';
 import { Alarm } from './clock.js';
 import { unwaitingEmitter } from './emitter.js';
 import { LockBusyError } from './errors.js';
 import { HeldLock } from './held-lock.js';
+import type { LockRequest } from './lock-request.js';
 import { type Entry, inTime, type Joiner } from './reentry.js';
 import { allEnded, awaitedBy, stillOpen, type Transaction } from './transaction.js';
 import type { SharedClaim } from './transaction-claims.js';
@@ -18,7 +18,7 @@ export class OwnLocks {
 
   constructor(
     private readonly table: ClaimTable,
-    private readonly request: Pick<LockRequest, 'settings' | 'label' | 'writes' | 'policy'>,
+    private readonly request: LockRequest,
   ) {
     this.chain = HeldLock.chain(table);
     this.transactions = table.transactions.open();

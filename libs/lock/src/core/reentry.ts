@@ -10,9 +10,10 @@ export interface Joiner {
   readonly waitEnd: number;
   /** The transactions whose writes it can read. */
   readonly transactions: readonly Transaction[];
-  onQueued(): void;
-  /** The store did not grant its claim at once, whether it queued that or could not. */
-  onDelayed?(): void;
+  /** It is only tried beside other keys, and counts as busy unless it is granted at once. */
+  readonly once: boolean;
+  /** It was not granted at once. It has `queued` unless the store could not be reached. */
+  onDelayed(queued: boolean): void;
 }
 
 /**
@@ -91,7 +92,7 @@ export class Entry {
     return this.outer ? this.outer.endTurn(first(this.outer.turns!)!) : this.lease.release();
   }
 
-  private async takeTurn({ deadline, waitEnd, onQueued }: Joiner): Promise<Entry> {
+  private async takeTurn({ deadline, waitEnd, onDelayed }: Joiner): Promise<Entry> {
     const turns = (this.turns ??= new Set());
     const turn = new Sleeper();
     this.count(1);
@@ -99,7 +100,7 @@ export class Entry {
     try {
       if (turns.size > 1) {
         const called = turn.until(waitEnd);
-        onQueued();
+        onDelayed(true);
         await deadline.race(called);
       }
       if (first(turns) !== turn) throw this.busy();

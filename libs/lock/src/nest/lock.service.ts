@@ -1,5 +1,5 @@
 import type { Observable } from 'rxjs';
-import type { LockRequest } from '../core/acquire.js';
+import type { LockRequest } from '../core/lock-request.js';
 import { LockBusyError, LockDeadlockError } from '../core/errors.js';
 import type { Lock, LockedWork } from '../core/lock.js';
 import type { LockManager } from '../core/lock-manager.js';

@@ -34,13 +34,9 @@ export class Flight {
     this.result = new Promise((resolve) => (this.land = resolve));
     this.whenAbandoned = new Promise((resolve) => (this.announceAbandoned = resolve));
     this.returned = new Promise((resolve) => (this.announceReturn = resolve));
-    for (const transaction of transactions.toReversed()) {
-      const own = transaction.outerCode ? new Transaction() : transaction;
-      if (own !== transaction) void transaction.ended.then((outcome) => own.end(outcome));
-      this.outcomes.set(transaction, own);
-    }
     const layers = transactions.filter(({ outerCode }) => outerCode);
-    for (const layer of layers) void layer.ended.then(() => this.allowForTimeout(layer, layers));
+    for (const transaction of transactions.toReversed())
+      this.outcomes.set(transaction, transaction.outerCode ? this.follow(transaction, layers) : transaction);
   }
 
   /** The work has returned. Gives the transactions that can still undo it, outermost first. */
@@ -80,6 +76,15 @@ export class Flight {
       if ((await own.ended) !== 'committed') break;
     }
     return this.result;
+  }
+
+  private follow(layer: Transaction, layers: readonly Transaction[]): Transaction {
+    const copy = new Transaction();
+    void layer.ended.then((outcome) => {
+      void copy.end(outcome);
+      this.allowForTimeout(layer, layers);
+    });
+    return copy;
   }
 
   /**

@@ -1,4 +1,4 @@
-import type { LockRequest } from '../../core/acquire.js';
+import type { LockRequest } from '../../core/lock-request.js';
 import { type Cancellation, either, fromSignal } from '../../core/cancellation.js';
 import { now, orAfter, sleep } from '../../core/clock.js';
 import {
