@@ -183,8 +183,6 @@ describe('idempotent', () => {
 
   onAllButQuorum('a result that has ended is not listed, nor found to forget', async ({ a, key }) => {
     await a.idempotent(key, () => 'paid', { keep: 50 });
-    // A result that ends before a replica has confirmed it is saved again, under its lock.
-    await until(async () => (await a.inspect(`idempotent:${key}`)).holders.length === 0, 'its last save');
     await until(async () => (await Readable.from(a.listResults(key)).toArray()).length === 0, 'its end');
     expect(await a.forgetResult(key)).toBe(false);
   });

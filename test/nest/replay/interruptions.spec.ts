@@ -1,6 +1,8 @@
 // An interceptor times the work out, tries it again, or is slow to answer.
 import { Readable } from 'node:stream';
 import {
+  ArgumentsHost,
+  Catch,
   ClassSerializerInterceptor,
   Controller,
   ExecutionContext,
@@ -9,6 +11,7 @@ import {
   RequestTimeoutException,
   Res,
   SerializeOptions,
+  UseFilters,
   UseInterceptors,
 } from '@nestjs/common';
 import { Exclude } from 'class-transformer';
@@ -54,8 +57,35 @@ const lateTimeout: NestInterceptor = {
   intercept: (context, next) => (impatient(context) ? next.handle().pipe(mergeMap(timedOut)) : next.handle()),
 };
 
+class Declined extends Error {}
+@Catch(Declined)
+class DeclinedFilter {
+  catch(_: Declined, host: ArgumentsHost) {
+    host.getArgByIndex(1).status(402).send('declined');
+  }
+}
+
 @Controller()
+@UseFilters(DeclinedFilter)
 class Routes {
+  @Post('below-500')
+  @UseInterceptors(timeout)
+  @Idempotent(KEY, { keepIf: ({ status }) => status < 500 })
+  below500() {
+    return work();
+  }
+  @Post('created')
+  @UseInterceptors(timeout)
+  @Idempotent(KEY, { keepIf: ({ status }) => status === 201 })
+  created() {
+    return work();
+  }
+  @Post('by-error')
+  @UseInterceptors(timeout)
+  @Idempotent(KEY, { keepIf: ({ error }) => !error || error instanceof Declined, types: [Declined] })
+  byError() {
+    return work();
+  }
   @Post('entity')
   @UseInterceptors(timeout, ClassSerializerInterceptor)
   @SerializeOptions({ excludePrefixes: ['_'] })
@@ -161,6 +191,27 @@ describe.each(platforms)('@Idempotent on %s', (platform) => {
     expect(runs).toBe(1);
     expect(String(await storedResults(redis.server))).not.toContain('secret');
   });
+
+  it.each([
+    ['/below-500', 'a decline that a filter makes a 402', new Declined(), 410, 1],
+    ['/created', 'a success', undefined, 410, 1],
+    ['/by-error', 'a decline', new Declined(), 402, 1],
+    ['/by-error', 'a failure', new Error('The bank is away'), 201, 2],
+  ])(
+    'after an outer timeout on %s, `keepIf` does not judge %s by a status that was never sent',
+    async (path, _, error, status, allRuns) => {
+      const [a, b] = await start();
+      const finish = gate();
+      during(() => runs === 1 && finish.then(() => error && Promise.reject(error)));
+      const first = send(a.post(path).set('x-impatient', 'yes').expect(408));
+      await workStarted();
+      timeUp.open();
+      await first;
+      finish.open();
+      await b.post(path).expect(status);
+      expect(runs).toBe(allRuns);
+    },
+  );
 
   it("after an interceptor's error that follows the work, as from a commit, a retry gets 410", async () => {
     const [a, b] = await start();

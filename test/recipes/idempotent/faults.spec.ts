@@ -87,6 +87,83 @@ scenario(
   },
 );
 
+const lockIsFree = (world: World, locks: LockService) =>
+  until(async () => (await locks.inspect(lockOf(world))).holders.length === 0, 'the release', 10_000);
+
+for (const [size, value] of Object.entries({ small: 'first', large: 'x'.repeat(100_000) })) {
+  scenario(`a ${size} result stays forgotten while it waits for a replica`, ['replicated'], async (world) => {
+    const topology = await world.start({ partitionable: true });
+    const [a, b] = await Promise.all([world.service(topology), world.service(topology)]);
+    await a.idempotent(world.key, () => (topology.primary.peerProxy.hold(), value));
+    expect(await b.forgetResult(world.key)).toBe(true);
+    await lockIsFree(world, b);
+    expect(await b.idempotent(world.key, () => 'second')).toBe('second');
+  });
+}
+
+scenario(
+  'a result that ends while it waits for a replica does not come back',
+  ['replicated'],
+  async (world) => {
+    const topology = await world.start({ partitionable: true });
+    const a = await world.service(topology);
+    await a.idempotent(world.key, () => (topology.primary.peerProxy.hold(), 'first'), { keep: 300 });
+    await lockIsFree(world, a);
+    expect((await topology.primary.info('commandstats')).cmdstat_set).toMatch(/^calls=1,/);
+    expect(await a.forgetResult(world.key)).toBe(false);
+  },
+);
+
+/** A runner's result is stored, and then forgotten, while the runner is cut off and has not heard that. */
+async function forgottenUnheard(world: World) {
+  const redis = await world.shared();
+  const route = world.own(await startRoute(redis));
+  const [runner, other] = await Promise.all([world.instance(route), world.service(redis)]);
+  void route.when('requests', SAVE, () => route.hold('replies'));
+  const first = runner.run(
+    ({ locks }, key) => locks.idempotent(key, () => 'first', { ttl: '2s' }).catch((error) => error.code),
+    world.key,
+  );
+  await until(() => other.forgetResult(world.key), 'the result');
+  route.refuse();
+  expect(await first).toBe('LOCK_LOST');
+  return { redis, route, runner, other };
+}
+
+scenario('a result stays forgotten when its runner comes back', ['single'], async (world) => {
+  const { route, runner, other } = await forgottenUnheard(world);
+  route.heal();
+  await route.when('requests', 'save ');
+  // The same connection carries this, so it comes after the save.
+  expect(await runner.run(({ locks }, key) => locks.forgetResult(key), world.key)).toBe(false);
+  expect(await other.idempotent(world.key, () => 'second')).toBe('second');
+});
+
+scenario(
+  'a runner that comes back after minutes stores no body, and gives 410',
+  ['single'],
+  async (world) => {
+    const { redis, route, runner, other } = await forgottenUnheard(world);
+    const name = `lock:~locked:result:${world.key}`;
+    // As if the trace of the forgotten result had ended.
+    await runner.run(
+      ({ locks }, skipped) => {
+        const now = performance.now.bind(performance);
+        performance.now = () => now() + skipped;
+        // A try that was queued before this jump would not be waiting still.
+        const results = locks.manager.results();
+        const save = results.save.bind(results);
+        return new Promise<void>((nextTry) => (results.save = (...args) => (nextTry(), save(...args))));
+      },
+      await redis.client.pttl(name),
+    );
+    await redis.client.del(name);
+    route.heal();
+    await until(() => redis.client.exists(name), 'the late save', 10_000);
+    expect(await outcome(other.idempotent(world.key, () => 'second'))).toBe('RESULT_NOT_KEPT');
+  },
+);
+
 scenario('a runner that was cut off past its lease still stores its result', ['single'], async (world) => {
   const { a, b, routeA } = await world.pair(await world.shared());
   expect(await outcome(a.idempotent(world.key, () => (routeA.refuse(), 'first')))).toBe('LOCK_LOST');

@@ -344,6 +344,18 @@ describe('a remembered result', () => {
     expect(await redis.pttl(name)).toBe(-1);
   });
 
+  it('leaves only its run when it is forgotten, and nothing after 130 s', async () => {
+    await ann.results.save('pay', result, DAY);
+    await bob.results.forget('pay', performance.now() + 60_000);
+    await rig.setClock(START + 129_999);
+    await rig.sweep();
+    await ann.results.save('pay', result, DAY);
+    expect([await redis.get(name), await read()]).toEqual(['0-1700000130000 ann.1 ', undefined]);
+    await rig.setClock(START + 130_000);
+    await rig.sweep();
+    expect(await rig.names()).toEqual([]);
+  });
+
   it('is read an hour later, and until `keep` ends', async () => {
     await redis.set(name, `1700086400000 ann.1 ${result.fingerprint} ${VALUE}`);
     for (const later of [3_600_000, DAY - 1]) {

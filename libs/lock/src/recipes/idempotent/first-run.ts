@@ -9,7 +9,7 @@ import { stillOpen, Transaction } from '../../core/transaction.js';
 import type { IdempotentCall } from './call.js';
 import { writeHead } from './fingerprint.js';
 import type { Flight } from './flight.js';
-import { encodeResult, FAILED_LATER, type KeptResult, LOST_LOCK } from './kept-result.js';
+import { encodeResult, FAILED_LATER, type KeptResult, LOST_LOCK, NO_STATUS } from './kept-result.js';
 import type { CallOutcome } from './terms.js';
 import { readersOf } from './values/readers.js';
 
@@ -21,6 +21,9 @@ export interface EarlyAnswer<T> {
 
 /** What to store, or nothing if the next caller is to run the work again. */
 type Remembered = StoredResult | undefined;
+
+type Ending = Omit<CallOutcome, 'status'>;
+type Judgement = 'keep' | 'rerun' | 'unsure';
 
 export class FirstRun<T> {
   readonly id: string;
@@ -65,7 +68,8 @@ export class FirstRun<T> {
     if (!response) {
       // Copied now, since the outer code may change the value, and will do so again on a replay.
       copyOfValue();
-      if (!(await this.keeps({ value, status: 200 }))) return undefined;
+      const judgement = await this.judge({ value });
+      if (judgement !== 'keep') return this.turnedDown(judgement);
       if (!undoable) return copyOfValue();
       Transaction.keep({ transactions: stillOpen(transactions), lock, released: flight.result });
     }
@@ -77,7 +81,7 @@ export class FirstRun<T> {
 
     const sent = await response(verdict === 'committed');
     const passedOn = call.route?.passedError();
-    return this.keptIf(passedOn ? { error: passedOn } : { value }, sent);
+    return this.keptIf(passedOn ? { error: passedOn } : { value }, sent, statusIn(sent));
   }
 
   private async afterError(error: unknown): Promise<Remembered> {
@@ -86,7 +90,10 @@ export class FirstRun<T> {
     if (!call.terms.keepIf || error instanceof LockError) return undefined;
     const response = call.route?.responseOfError(flight);
     if (response) this.early.fail(error);
-    return this.keptIf({ error }, (await response) ?? { error });
+    const sent = (await response) ?? { error };
+    // An interceptor has caught the error and tries again, so no filter will give it another status.
+    const retried = response && flight.abandoned;
+    return this.keptIf({ error }, sent, retried ? ownStatus({ error }) : statusIn(sent));
   }
 
   /** A lock is lost only once its work has run, and that work may have committed. So it does not run again. */
@@ -99,18 +106,35 @@ export class FirstRun<T> {
     return returned && !undoable ? this.stored(returned) : lost;
   }
 
-  private async keptIf(outcome: { value?: unknown; error?: unknown }, kept: KeptResult): Promise<Remembered> {
-    const status = 'response' in kept ? kept.response.status : statusOf(outcome);
-    return (await this.keeps({ ...outcome, status })) ? this.stored(kept) : undefined;
+  private async keptIf(ending: Ending, kept: KeptResult, status: number | undefined): Promise<Remembered> {
+    const judgement = await this.judge(ending, status);
+    return judgement === 'keep' ? this.stored(kept) : this.turnedDown(judgement);
   }
 
-  private async keeps(outcome: CallOutcome): Promise<boolean> {
+  private turnedDown(judgement: Judgement): Remembered {
+    return judgement === 'unsure' ? this.stored(NO_STATUS) : undefined;
+  }
+
+  /**
+   * Asks `keepIf`. On a route that has no `sentStatus`, as after a timeout, it gets a guess: an exception filter may
+   * have made a 402 of what is a 500 here. A refusal that rests on that guess must not let the work run again.
+   */
+  private async judge(ending: Ending, sentStatus?: number): Promise<Judgement> {
     const { keepIf, label } = this.call.terms;
-    const byDefault = !('error' in outcome);
-    if (!keepIf || outcome.error instanceof LockError) return byDefault;
+    const byDefault = !('error' in ending);
+    if (!keepIf || ending.error instanceof LockError) return byDefault ? 'keep' : 'rerun';
+    const isGuess = sentStatus === undefined && this.call.route !== undefined;
+    let refusal: Judgement = 'rerun';
+    const outcome: CallOutcome = {
+      ...ending,
+      get status() {
+        if (isGuess) refusal = 'unsure';
+        return sentStatus ?? ownStatus(ending);
+      },
+    };
     try {
       // A function that only looks at errors, as with `error?.retryable`, gives nothing for a success.
-      return (await keepIf(outcome)) ?? byDefault;
+      return ((await keepIf(outcome)) ?? byDefault) ? 'keep' : refusal;
     } catch (error) {
       // Its mistake must not make finished work run again.
       this.manager.log.write(
@@ -118,7 +142,7 @@ export class FirstRun<T> {
         'keepIf',
         `\`keepIf\` of ${label} threw, and is ignored: ${describe(error)}`,
       );
-      return byDefault;
+      return byDefault ? 'keep' : 'rerun';
     }
   }
 
@@ -140,7 +164,7 @@ export class FirstRun<T> {
         'unkept',
         `The result of ${terms.label} is not kept, so duplicates get 410: ${fault}`,
       );
-    const status = 'response' in kept ? kept.response.status : 0;
+    const status = statusIn(kept) ?? 0;
     return {
       id: this.id,
       fingerprint: writeHead({ ...fingerprint, summary: streamed?.summary() ?? '', status }),
@@ -149,7 +173,11 @@ export class FirstRun<T> {
   }
 }
 
-function statusOf(outcome: { error?: unknown }): number {
+function statusIn(kept: KeptResult): number | undefined {
+  return 'response' in kept ? kept.response.status : undefined;
+}
+
+function ownStatus(outcome: Ending): number {
   if (!('error' in outcome)) return 200;
   return outcome.error instanceof HttpException ? outcome.error.getStatus() : 500;
 }

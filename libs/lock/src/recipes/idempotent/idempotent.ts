@@ -13,15 +13,15 @@ import type { HeldLock } from '../../core/held-lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { Piggyback } from '../../core/piggyback.js';
 import type { ResultStore, Saved, StoredResult } from '../../core/result-store.js';
-import type { Claim } from '../../core/store.js';
-import { DEFAULT_WAIT, OUT_OF_TOUCH, RETRY_LATER } from '../../core/time-limits.js';
+import { answer, type Claim } from '../../core/store.js';
+import { DEFAULT_WAIT, OUT_OF_TOUCH, RESAVE_FOR, RETRY_LATER } from '../../core/time-limits.js';
 import { awaitedBy, type Transaction } from '../../core/transaction.js';
 import { Poller } from '../poller.js';
 import type { Answer, IdempotentCall, Replay } from './call.js';
 import { isRepeated, readHead } from './fingerprint.js';
 import { type EarlyAnswer, FirstRun } from './first-run.js';
 import { Flight } from './flight.js';
-import { decodeResult } from './kept-result.js';
+import { decodeResult, encodeResult, SAVED_LATE } from './kept-result.js';
 
 /** How often a call that waits for the lock looks for the result, since the lock can outlast its storing. */
 const LOOK_EVERY = 500;
@@ -38,8 +38,8 @@ const flights = new WeakMap<LockManager, Map<string, Flight>>();
  * Inside a transaction, or on a route, the work's value comes before it is remembered.
  */
 export function idempotent<T>(manager: LockManager, call: IdempotentCall<T>): Promise<Answer<T>> {
-  return new Promise((answer, fail) => {
-    new Caller(manager, call, { give: (first) => answer({ first }), fail }).run().then(answer, fail);
+  return new Promise((resolve, fail) => {
+    new Caller(manager, call, { give: (first) => resolve({ first }), fail }).run().then(resolve, fail);
   });
 }
 
@@ -142,12 +142,13 @@ class Caller<T> {
     const result = await run.result();
     if (result || 'value' in run.outcome) publish(call, 'run');
     if (!result) return;
-    const saved = await this.save(result, { wait: OUT_OF_TOUCH, lock }).catch(() => undefined);
+    const sentAt = now();
+    const saved = await this.save(result, lock).catch(() => undefined);
     this.stored = saved?.result;
     if (saved?.replicated) return;
 
     // The caller is answered now. The lock, if it is not lost, keeps others out until the result is safe.
-    const secured = this.secure(saved?.result ?? result, !saved).catch(() => undefined);
+    const secured = this.secure(saved?.result ?? result, !saved, sentAt).catch(() => undefined);
     if (lock.loss) return;
     const settings = { ...call.terms.settings, reentrant: true, signal: undefined };
     this.lock({ settings }, () => secured).catch(() => undefined);
@@ -155,14 +156,23 @@ class Caller<T> {
 
   /**
    * A replica that does not answer may be about to take over without the result, so it is saved again and again.
-   * It is `stale` if it could not be saved under the lock.
+   * It is `stale` if it could not be saved under the lock. `sentAt` is the time of the first save, which may have
+   * arrived in any case, so no later one may outlast that result or undo its erasure.
    */
-  private async secure(result: StoredResult, stale: boolean): Promise<void> {
-    const { keep } = this.call.terms;
-    const giveUpAt = now() + Math.min(OUT_OF_TOUCH, keep);
-    while (!(await this.save(result, { wait: keep, stale })).replicated) {
+  private async secure(result: StoredResult, stale: boolean, sentAt: number): Promise<void> {
+    const { manager } = this;
+    const { key, terms } = this.call;
+    const saveAgain = async (): ReturnType<ResultStore['save']> => {
+      const age = now() - sentAt;
+      if (age >= terms.keep) return answer({ result, replicated: true });
+      // After that the store no longer knows what was forgotten. A record with no body still prevents a second run.
+      const body = age < RESAVE_FOR ? result.body : encodeResult(SAVED_LATE, terms.format, key).body;
+      return manager.results().save(key, { ...result, body }, Math.ceil(terms.keep - age), stale);
+    };
+    const giveUpAt = now() + OUT_OF_TOUCH;
+    while (!(await manager.ask(key, saveAgain, { wait: terms.keep })).replicated) {
       await sleep(RETRY_LATER);
-      if (now() >= giveUpAt || this.manager.stopping) return;
+      if (now() >= giveUpAt || manager.stopping) return;
     }
   }
 
@@ -173,19 +183,16 @@ class Caller<T> {
     return manager.ask(call.key, question, { wait: Math.min(this.waitLeft(), DEFAULT_WAIT), cancellation });
   }
 
-  /** Under `lock`, it ends when that is lost, and may release it. */
-  private save(
-    result: StoredResult,
-    { wait, lock, stale }: { wait: number; lock?: HeldLock; stale?: boolean },
-  ): Promise<Saved> {
+  /** It ends when `lock` is lost, and may release it. */
+  private save(result: StoredResult, lock: HeldLock): Promise<Saved> {
     const { manager } = this;
     const { key, terms } = this.call;
     const results = manager.results();
     const write = (releases?: Claim): ReturnType<ResultStore['save']> =>
-      results.save(key, result, terms.keep, stale, releases);
+      results.save(key, result, terms.keep, false, releases);
     const question = (): ReturnType<ResultStore['save']> =>
-      lock && results.savesAtOnce?.(key, result) ? lock.lastWrite(write) : write();
-    return manager.ask(key, question, { wait, cancellation: lock?.cancellation });
+      results.savesAtOnce?.(key, result) ? lock.lastWrite(write) : write();
+    return manager.ask(key, question, { wait: OUT_OF_TOUCH, cancellation: lock.cancellation });
   }
 
   private lock(

@@ -5,7 +5,7 @@ import { answer, failure } from '../../../core/store.js';
 import { OUT_OF_TOUCH } from '../../../core/time-limits.js';
 import { BATCH_BYTES } from '../batching/lanes.js';
 import type { Context, Operation, Outcome } from '../batching/operation.js';
-import { RESULTS, SHORT_READ } from '../scripts/results.js';
+import { RESULTS, SHORT_READ, TRACE_KEPT } from '../scripts/results.js';
 import { Code } from '../scripts/script.js';
 import { onlyIfHeld, thenRelease } from './beside-lock.js';
 import type { ReplicaCheck } from './replica-check.js';
@@ -67,6 +67,8 @@ export class RedisResults implements ResultStore {
       ? this.transfer(key, () => this.upload(key, text, terms))
       : this.saveWhole(key, text, terms, releases));
     if (saved.status !== 'ok') return saved;
+    // It has been forgotten since an earlier save, so no replica needs it.
+    if (saved.value === Code.Gone) return { ...saved, value: { result: given, replicated: true } };
     const earlier = saved.value === Code.Ok ? undefined : (saved.value as Beginning);
     const kept =
       earlier && runOf(earlier[0]) !== given.id ? await this.complete(key, earlier) : answer(given);
@@ -90,7 +92,7 @@ export class RedisResults implements ResultStore {
   }
 
   async forget(key: string, expiresAt: number): Reply<Answer<boolean>> {
-    const found = await this.submit(key, { action: 'forget', id: '', expiresAt });
+    const found = await this.submit(key, { action: 'forget', id: '', expiresAt, keepFor: TRACE_KEPT });
     return found.status === 'ok' ? answer(found.value === Code.Ok) : found;
   }
 
@@ -153,7 +155,7 @@ export class RedisResults implements ResultStore {
     return rest.status === 'ok' ? answer(Code.Ok) : rest;
   }
 
-  /** Gives `Code.Ok`, or the beginning of the earlier result that stays. */
+  /** Gives `Code.Ok`, `Code.Gone` if it has been forgotten, or the beginning of the earlier result that stays. */
   private saveWhole(
     key: string,
     text: string,

@@ -1,8 +1,11 @@
-import { OUT_OF_TOUCH } from '../../../core/time-limits.js';
+import { DEFAULT_WAIT, OUT_OF_TOUCH, RESAVE_FOR } from '../../../core/time-limits.js';
 import { Code, OPEN_BATCH, RUN_ACTIONS, script } from './script.js';
 
 /** How many bytes of a result are given to a sender that may be getting many others at the same time. */
 export const SHORT_READ = 4096;
+
+/** How long a forgotten result's trace is kept: until the last save with its body has been queued, and is late. */
+export const TRACE_KEPT = RESAVE_FOR + 2 * DEFAULT_WAIT;
 
 /** Runs a batch of operations on remembered results. */
 export const RESULTS = script(`${OPEN_BATCH}${RUN_ACTIONS}
@@ -10,28 +13,48 @@ export const RESULTS = script(`${OPEN_BATCH}${RUN_ACTIONS}
 -- which begins with the id of its run and a space. While it is being saved in pieces, it has the number of bytes saved
 -- so far in place of the time, so every reader takes it for a result that ended long ago.
 --
+-- A forgotten result leaves a trace, so that its runner cannot save it again: '0-', the time at which the trace ends,
+-- a space, the run's id and a space. Every reader takes that for an ended result too.
+--
 -- Action                   Does
 --   read most              gives a final result's beginning, or NONE. That is { up to 'most' bytes, the text's length }
 --   readBeforeRun most     the same, but makes a provisional result final, and fails if there is none and Redis is full
 --   readPiece offset most  gives { that part of the text }, or NONE unless the result is of the run with this id
 --   save keep stale        stores the operation's id as the text, provisionally if 'stale' is 1, and gives OK. An earlier
---                          result stays, and its beginning is given, except that a final one replaces a provisional one
+--                          result stays, and its beginning is given, except that a final one replaces a provisional one.
+--                          Gives NONE, and stores nothing, if that run's result has been forgotten
 --   savePiece keep stale offset length
 --                          the same for one part of a text of that length. The id is the run's, a space, and the part.
 --                          Gives SAVE_WHOLE if pieces cannot be used, or NONE if the earlier ones are no longer there
 --   inspect most             gives any result's { first 'most' bytes, length, time left }, or NONE
---   forget                   deletes the key, and gives OK if it had a result, or else NONE
+--   forget                   replaces a result by its trace and gives OK, or gives NONE
 --   expire                 deletes the key if it has ended, and gives how long it is still needed
 local OK, NONE, SAVE_WHOLE = ${Code.Ok}, ${Code.Gone}, ${Code.Contended}
 local FINAL, PROVISIONAL, UNFINISHED = ' ', '?', '!'
-local SHORT_READ, UNFINISHED_KEPT = ${SHORT_READ}, ${OUT_OF_TOUCH}
+local SHORT_READ, UNFINISHED_KEPT, TRACE_KEPT = ${SHORT_READ}, ${OUT_OF_TOUCH}, ${TRACE_KEPT}
+
+local HEAD_MAX = '127'
 
 local call, actions = redis.call, {}
 
 -- Gives the result's mark, the offset of its text and its time left, or nothing if it has ended.
-local function find(key)
-  local ends, mark = string.match(call('GETRANGE', key, '0', '20'), '^(%d+)(.)')
+local function resultIn(head)
+  local ends, mark = string.match(head, '^(%d+)(.)')
   if ends and ends + 0 > now then return mark, #ends + 1, ends - now end
+end
+
+-- Gives the time that a trace has left, and its run's id with the space, or nothing.
+local function traceIn(head)
+  local ends, run = string.match(head, '^0%-(%d+) (%S+ )')
+  if ends and ends + 0 > now then return ends - now, run end
+end
+
+local function headAt(key)
+  return call('GETRANGE', key, '0', HEAD_MAX)
+end
+
+local function find(key)
+  return resultIn(headAt(key))
 end
 
 local function hasAt(key, offset, text)
@@ -82,8 +105,14 @@ function actions.readPiece(key, runId, offset, most)
   return { call('GETRANGE', key, start + offset, start + offset + most - 1) }
 end
 
-local function stays(mark, stale)
-  return mark == FINAL or mark == PROVISIONAL and stale == 1
+-- Gives the reply to a save that must store nothing, or else nothing and the mark of the result that it replaces.
+local function obstacle(key, text, stale)
+  local head = headAt(key)
+  local mark, start = resultIn(head)
+  if mark == FINAL or mark == PROVISIONAL and stale == 1 then return beginning(key, start, SHORT_READ) end
+  local _, forgotten = traceIn(head)
+  if forgotten and string.sub(text, 1, #forgotten) == forgotten then return NONE end
+  return nil, mark
 end
 
 local function headOf(keep, stale)
@@ -91,8 +120,8 @@ local function headOf(keep, stale)
 end
 
 function actions.save(key, text, keep, stale)
-  local mark, start = find(key)
-  if stays(mark, stale) then return beginning(key, start, SHORT_READ) end
+  local reply = obstacle(key, text, stale)
+  if reply then return reply end
   insistOnRoom(key)
   call('SET', key, headOf(keep, stale) .. text)
   if expires then call('PEXPIRE', key, keep) end
@@ -104,8 +133,8 @@ function actions.savePiece(key, id, keep, stale, offset, length)
   local head = headOf(keep, stale)
   local function unfinishedHead(saved) return string.format('%0' .. #head - 1 .. 'd', saved) .. UNFINISHED end
   if offset == 0 then
-    local mark, start = find(key)
-    if stays(mark, stale) then return beginning(key, start, SHORT_READ) end
+    local reply, mark = obstacle(key, run, stale)
+    if reply then return reply end
     -- A provisional result must stay until its replacement is complete. And a runner that has lost its lock does not
     -- start over another's pieces, or the two could keep undoing each other's.
     if mark or stale == 1 and call('EXISTS', key) == 1 and not hasAt(key, #head, run) then return SAVE_WHOLE end
@@ -130,13 +159,18 @@ function actions.inspect(key, _, most)
 end
 
 function actions.forget(key)
-  if not find(key) then return NONE end
-  call('UNLINK', key)
+  local head = headAt(key)
+  local mark, start = resultIn(head)
+  if not mark then return NONE end
+  insistOnRoom(key)
+  call('SET', key, string.format('0-%.0f ', now + TRACE_KEPT) .. string.match(head, '^%S+ ', start + 1))
+  if expires then call('PEXPIRE', key, TRACE_KEPT) end
   return OK
 end
 
 function actions.expire(key)
-  local _, _, left = find(key)
+  local head = headAt(key)
+  local left = select(3, resultIn(head)) or traceIn(head)
   if not left then call('UNLINK', key) end
   return left or 0
 end
