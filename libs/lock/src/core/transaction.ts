@@ -135,9 +135,9 @@ function isOuterCodeOf(policy: object, { outerCode }: Transaction): boolean {
 }
 
 /** Of the transactions around some code, those in which it reads and writes. */
-export function visible(transactions: readonly Transaction[]): Transaction[] {
+export function visible(transactions: readonly Transaction[]): readonly Transaction[] {
   const from = transactions.findLastIndex(({ separate }) => separate);
-  return transactions.filter(({ outerCode }, at) => at >= from || outerCode);
+  return from < 0 ? transactions : transactions.filter(({ outerCode }, at) => at >= from || outerCode);
 }
 
 export function stillOpen(transactions: readonly Transaction[]): Transaction[] {

@@ -22,6 +22,7 @@ import { bind, bindRequest } from './binding.js';
 import { inheritClassPolicies } from './decorators/class-decorator.js';
 import { addEntries } from './decorators/entry.js';
 import type { Limit } from './decorators/policy.js';
+import { addOverrideEntries } from './jobs/schedule.js';
 import { compileModuleLimits } from './limits/module-limits.js';
 import { createManager, type LockModuleOptions } from './module-options.js';
 import { valueOf } from './replay/replayed-value.js';
@@ -240,6 +241,7 @@ export class LockService {
     if (request) bindRequest(instance, request);
     inheritClassPolicies(instance.constructor);
     addEntries(Object.getPrototypeOf(instance) as object | null);
+    addOverrideEntries(instance.constructor);
     return bind(instance, this.manager);
   }
 

@@ -11,10 +11,13 @@ const MANAGER = '@transactional/data-source/';
 type Layer = Map<string, unknown>;
 
 /** Under AsyncLocalStorage the store lists its layers. Under cls-hooked each layer is the prototype of the next. */
+interface Store {
+  readonly layers?: (Layer | undefined)[];
+  readonly storage?: Layer;
+}
+
 interface Storage {
-  readonly driver?: {
-    readonly store?: { readonly layers?: (Layer | undefined)[]; readonly storage?: Layer } | null;
-  };
+  readonly driver?: { readonly store?: Store | null };
 }
 
 interface EntityManager {
@@ -25,15 +28,17 @@ const transactions = new WeakMap<EntityManager, Transaction>();
 
 export function watchTypeorm(manager: LockManager): void {
   const storage: Storage | undefined = typeormTransactionalStorage();
-  if (storage) manager.transactions.addSource(() => openTransactions(layersOf(storage)));
+  if (storage)
+    manager.transactions.addSource(() =>
+      storage.driver?.store ? openTransactions(layersOf(storage.driver.store)) : [],
+    );
 }
 
 /** Outermost first. */
-function layersOf({ driver }: Storage): Layer[] {
-  const store = driver?.store;
-  if (store?.layers) return [...store.layers, store.storage].filter((layer) => layer !== undefined);
+function layersOf(store: Store): Layer[] {
+  if (store.layers) return [...store.layers, store.storage].filter((layer) => layer !== undefined);
   const layers: Layer[] = [];
-  for (let layer = store; layer; layer = Object.getPrototypeOf(layer) as typeof store)
+  for (let layer: Store | null = store; layer; layer = Object.getPrototypeOf(layer) as Store | null)
     layers.unshift(new Map(Object.entries(layer)));
   return layers;
 }
