@@ -1,17 +1,23 @@
 // Runs one load. A load has `entries` (contenders, sizes or events), a `worker` to start `processes` times
 // for each, a `round` that measures one entry once, and the `columns` of its table. It may name `totals`, the
 // columns that are summed over the rounds, and give `ratios`. One with no peers has `alone`, which labels its entries.
-// One that is `cold` gets new processes for each round.
+// One that is `cold` gets new processes for each round. `pairs` is how often it is compared with an earlier build.
 import { callAll, startWorker } from './child.mjs';
 import { EARLIER, OURS } from './contenders.mjs';
 import { profiled } from './profile.mjs';
+
+/**
+ * Two builds differ by less than a shared host's speed does from one second to the next. So they are also run in many
+ * pairs of short rounds, the one straight after the other.
+ */
+const [PAIRS, PAIR_SECONDS] = [21, 0.2];
 
 /** Gives each entry's rounds, with the settings that they were measured under. */
 export async function measure(load, entries, redis, flags) {
   const rounds = flags.rounds ?? load.rounds;
   // Some loads run for a count, not for a time.
   const seconds = load.seconds && (flags.seconds ?? load.seconds);
-  const teams = entries.map((entry) => ({ entry, workers: [], rounds: [] }));
+  const teams = entries.map((entry) => ({ entry, workers: [] }));
   const play = ({ entry, workers }, settings) => load.round({ entry, workers, redis, ...settings });
   const stop = ({ workers }) => Promise.all(workers.map((worker) => worker.stop()));
 
@@ -22,6 +28,19 @@ export async function measure(load, entries, redis, flags) {
     await callAll(team.workers, 'open', { name, address: redis.address, load: load.name });
   }
 
+  /** Gives each round as a list of the players' results. The order turns, so that nobody is always first or last. */
+  async function takeTurns(players, count, seconds) {
+    const results = Array.from({ length: count }, () => []);
+    for (const [number, round] of results.entries()) {
+      for (const turn of players.keys()) {
+        const index = (number + turn) % players.length;
+        if (load.cold) await start(players[index]);
+        round[index] = await play(players[index], { seconds });
+      }
+    }
+    return results;
+  }
+
   try {
     if (!load.cold) await Promise.all(teams.map(start));
     // With the delay, a warm-up would have too few calls for Node to compile anything.
@@ -30,17 +49,14 @@ export async function measure(load, entries, redis, flags) {
       await play(team, { seconds: Math.min(load.warmUp, 3 * (flags.seconds ?? Infinity)), warming: true });
     await redis.delayed?.(true);
 
-    // The order turns with each round, so that nobody is always first or last.
-    for (let round = 0; round < rounds; round++) {
-      const first = round % teams.length;
-      for (const team of [...teams.slice(first), ...teams.slice(0, first)]) {
-        if (load.cold) await start(team);
-        team.rounds.push(await play(team, { seconds }));
-      }
-    }
+    const results = await takeTurns(teams, rounds, seconds);
+    for (const [index, team] of teams.entries()) team.rounds = results.map((round) => round[index]);
+
+    const ours = load.alone ? teams.at(-1) : teams.find(({ entry }) => entry === OURS);
+    const earlier = teams.find(({ entry }) => entry === EARLIER);
+    if (ours && earlier) earlier.pairs = await takeTurns([ours, earlier], load.pairs ?? PAIRS, PAIR_SECONDS);
 
     // Rounds of its own, since the profiler slows what it watches.
-    const ours = load.alone ? teams.at(-1) : teams.find(({ entry }) => entry === OURS);
     if (flags.profile && ours) {
       await profiled(ours.workers[0], load.name, async () => {
         const end = performance.now() + 3000;
@@ -53,7 +69,7 @@ export async function measure(load, entries, redis, flags) {
   return Object.fromEntries(
     teams.map((team) => [
       team.entry,
-      { seconds, ping: redis.ping, pingP99: redis.pingP99, rounds: team.rounds },
+      { seconds, ping: redis.ping, pingP99: redis.pingP99, rounds: team.rounds, pairs: team.pairs },
     ]),
   );
 }

@@ -66,6 +66,8 @@ const load = (name, title, settings, seconds) => ({
   processes: 2,
   entries: [OURS, 'bottleneck'],
   rounds: 3,
+  // Release 0.2.0 has no `pace`, and a short round would not fill a window.
+  pairs: 0,
   seconds,
   warmUp: 2,
   async round({ workers, redis, seconds }) {

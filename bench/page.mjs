@@ -2,7 +2,8 @@
 import { readFileSync, writeFileSync } from 'node:fs';
 import { EARLIER, labelOf, OURS } from './contenders.mjs';
 import { table } from './markdown.mjs';
-import { format, summary } from './stats.mjs';
+import { pairRatios } from './ratios.mjs';
+import { format, median, summary } from './stats.mjs';
 
 const PAGE = new URL('../docs/performance.md', import.meta.url);
 /** The major versions of Node for the page's main tables, and for its one table about an older one. */
@@ -63,14 +64,21 @@ const bestPeer = (load) =>
   PEERS.filter((name) => load[name]).sort((one, other) => middle(load[other]) - middle(load[one]))[0];
 const peerLabel = (load) => (bestPeer(load) ? labelOf(bestPeer(load)) : '');
 
-/** Our rate over another's. Rates from different runs do not compare. */
-function ratio(load, other) {
-  const together = load[other]?.run.date === load[OURS].run.date;
-  return together ? (middle(load[OURS]) / middle(load[other])).toFixed(2) : '';
+/** Rates from different runs do not compare. */
+const ranWithOurs = (load, other) => load[other]?.run.date === load[OURS].run.date;
+
+function toPeer(load) {
+  const peer = bestPeer(load);
+  return ranWithOurs(load, peer) ? (middle(load[OURS]) / middle(load[peer])).toFixed(2) : '';
+}
+
+function toEarlier(load) {
+  const paired = ranWithOurs(load, EARLIER) && load[EARLIER].pairs;
+  return paired ? median(pairRatios(load[EARLIER], 'rate')).toFixed(2) : '';
 }
 
 const RATIOS = ['Ratio', 'To 0.2.0'];
-const ratios = (load) => [ratio(load, bestPeer(load)), ratio(load, EARLIER)];
+const ratios = (load) => [toPeer(load), toEarlier(load)];
 
 /** Each has its `rows`, the Node whose results it shows, its `head` after the first cell, and the `cells` of a row. */
 const TABLES = {
@@ -103,7 +111,7 @@ const TABLES = {
     node: OLDER,
     rows: Object.entries(ON_OLDER_NODE),
     head: [labelOf(OURS), 'Ratio'],
-    cells: (load) => [shown(middle(load[OURS])), ratio(load, bestPeer(load))],
+    cells: (load) => [shown(middle(load[OURS])), toPeer(load)],
   },
 };
 

@@ -1,5 +1,5 @@
 // Results as Markdown.
-import { labelOf } from './contenders.mjs';
+import { EARLIER, labelOf } from './contenders.mjs';
 import { table } from './markdown.mjs';
 import { againstEarlier } from './ratios.mjs';
 import { resultsOf } from './results.mjs';
@@ -37,7 +37,7 @@ export function section(load, results) {
     entries.some(([, result]) => stale(result)) && '† From an earlier run, so not interleaved with the rest.',
     reasons.join('\n'),
     ratios.map(({ what, value }) => `- Our rate is ${format(value)} times that of ${what}.`).join('\n'),
-    againstEarlier(byEntry),
+    againstEarlier(results[load.name][EARLIER]),
   ]
     .filter(Boolean)
     .map((part) => `${part}\n`)

@@ -102,7 +102,7 @@ async function runLoads(chosen, flags) {
   for (const load of chosen) {
     const entries = load.entries.filter((entry) => flags.contenders.includes(load.alone ? 'ours' : entry));
     if (entries.length === 0) continue;
-    if (earlierBuild && !load.alone) entries.push(EARLIER);
+    if (earlierBuild && !load.alone && load.pairs !== 0) entries.push(EARLIER);
     console.error(`[${Math.round(process.uptime())} s] ${load.name}`);
     const redis = await startTopology(load.topology);
     try {
