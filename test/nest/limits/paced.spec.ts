@@ -33,10 +33,10 @@ describe('@Paced', () => {
   });
 
   it.each([
-    ['Locked', Locked('account')],
-    ['Idempotent', Idempotent('payment')],
-    ['Paced', Paced('shop', { concurrency: 1 })],
-  ])('fails start-up with `limits` above @%s, where a counted call could wait', async (name, below) => {
+    ['Locked', Locked('account'), 'Move @Paced below @Locked'],
+    ['Idempotent', Idempotent('payment'), 'Move @Paced below @Idempotent'],
+    ['Paced', Paced('shop', { concurrency: 1 }), 'Give `limits` only to the lowest @Paced'],
+  ])('fails start-up with `limits` above @%s, and says what to change', async (name, below, remedy) => {
     const start = (options) => {
       @Injectable()
       class Bank {
@@ -46,7 +46,7 @@ describe('@Paced', () => {
       }
       return startContext({ providers: [Bank] });
     };
-    await expect(start({ limits })).rejects.toThrow(`above @${name}, where a call could wait`);
+    await expect(start({ limits })).rejects.toThrow(new RegExp(`above @${name}, .*${remedy}.*Bank.pay`));
     await start({ concurrency: 2 });
   });
 

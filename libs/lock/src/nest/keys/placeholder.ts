@@ -19,16 +19,6 @@ export interface KeyInput {
   readonly request: FrameworkRequest | undefined;
 }
 
-export interface Placeholder {
-  readonly kind: PlaceholderKind;
-  /** What the client knows the value as, if the client sent it. */
-  readonly field?: string;
-  read(input: KeyInput): unknown;
-  fill(input: KeyInput): string;
-  /** The value is absent or blank. */
-  isMissing(input: KeyInput): boolean;
-}
-
 interface Reader {
   readonly kind: PlaceholderKind;
   /** What the client knows the value as, if the client sent it. */
@@ -36,6 +26,12 @@ interface Reader {
   /** The name of the header that it reads, by whatever way. */
   readonly header?: string;
   read(input: KeyInput): unknown;
+}
+
+export interface Placeholder extends Reader {
+  fill(input: KeyInput): string;
+  /** The value is absent or blank. */
+  isMissing(input: KeyInput): boolean;
 }
 
 /** The request cannot name its lock. */
@@ -52,23 +48,25 @@ const REQUEST_KINDS = new Map<string | undefined, PlaceholderKind>([
 
 /** `text` has its braces. */
 export function placeholder(text: string, method: DecoratedMethod, routed: RouteArgument[]): Placeholder {
-  const { head, path } = parse(text);
-  const reader = path.includes('')
-    ? undefined
-    : (requestReader(text, head, path, method) ?? argumentReader(head, path, method, routed));
-  if (!reader) {
+  const [first, ...path] = text
+    .slice(1, -1)
+    .split('|')[0]
+    .split('.')
+    .map((step) => step.trim());
+  const head = first.toLowerCase();
+  const readsRequest = (path.length > 0 ? ['user', 'request', 'header'] : ['user', 'ip']).includes(head);
+  const reader = readsRequest ? requestReader(text, head, path, method) : argumentReader(head, path, method, routed);
+  if (!reader || path.includes('')) {
     throw new TypeError(
       `nestjs-locked: the placeholder ${text} matches no argument. {param.x}, {query.x}, {body.x} and {payload.x} ` +
         'need a parameter with that decorator, and {0} or {0.x} counts parameters from 0. ' +
         '{user.x}, {request.x}, {header.x} and {ip} read the request',
     );
   }
-  const { kind, field, header, read } = reader;
+  const { field, header, read } = reader;
   const filter = filterOf(text, header);
   return {
-    kind,
-    field,
-    read,
+    ...reader,
     isMissing(input) {
       const value = read(input) ?? '';
       return typeof value === 'string' && value.trim() === '';
@@ -87,12 +85,6 @@ export function placeholder(text: string, method: DecoratedMethod, routed: Route
   };
 }
 
-/** Whether it is `{user.x}`, `{request.x}`, `{header.x}` or `{ip}`. */
-function isRequestPlaceholder(text: string): boolean {
-  const { head, path } = parse(text);
-  return (path.length > 0 ? ['user', 'request', 'header'] : ['user', 'ip']).includes(head);
-}
-
 export function kindOf(argument: RouteArgument | undefined, path: string[] = []): PlaceholderKind {
   const source = argument?.source ?? 'other';
   if (source === 'request' && path.length > 0) return REQUEST_KINDS.get(path[0]) ?? 'request';
@@ -103,22 +95,12 @@ export function valueAt(start: unknown, path: string[]): unknown {
   return path.reduce((value, step) => (value as Record<string, unknown> | null | undefined)?.[step], start);
 }
 
-function parse(text: string): { head: string; path: string[] } {
-  const [first, ...path] = text
-    .slice(1, -1)
-    .split('|')[0]
-    .split('.')
-    .map((step) => step.trim());
-  return { head: first.toLowerCase(), path };
-}
-
 function requestReader(
   text: string,
   head: string,
   path: string[],
   method: DecoratedMethod,
-): Reader | undefined {
-  if (!isRequestPlaceholder(text)) return undefined;
+): Reader {
   if (!transportOf(method.handler)) {
     throw new TypeError(
       `nestjs-locked: ${text} reads the request, so it works only on an HTTP route or a GraphQL resolver. ` +
@@ -135,12 +117,8 @@ function requestReader(
   if (head === 'ip') return { kind: 'ip', field: 'ip', read: (input) => addressOf(requestOf(input), method) };
   if (head === 'header') {
     const name = path.join('.').toLowerCase();
-    return {
-      kind: 'header',
-      field: `header.${name}`,
-      header: name,
-      read: (input) => requestOf(input).headers?.[name],
-    };
+    const read = (input: KeyInput): unknown => requestOf(input).headers?.[name];
+    return { kind: 'header', field: `header.${name}`, header: name, read };
   }
   const steps = head === 'user' ? ['user', ...path] : path;
   if ((REQUEST_KINDS.get(steps[0]) ?? 'user') !== 'user') {
@@ -208,10 +186,9 @@ function locate(
       unknown[] | undefined;
     return Number(head) < (types?.length ?? Infinity) ? { index: Number(head), path } : undefined;
   }
-  const candidates = routed.filter(
-    ({ source }) =>
-      ['body', 'query', 'param'].includes(source) && source === (head === 'payload' ? 'body' : head),
-  );
+  const wanted = head === 'payload' ? 'body' : head;
+  if (!['body', 'query', 'param'].includes(wanted)) return undefined;
+  const candidates = routed.filter(({ source }) => source === wanted);
   const named = candidates.find(({ data }) => data !== undefined && data === path[0]);
   if (named) return { index: named.index, path: path.slice(1) };
   const whole = candidates.find(({ data }) => !data);

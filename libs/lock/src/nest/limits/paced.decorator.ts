@@ -41,9 +41,11 @@ export function Paced<Args extends unknown[] = []>(
 function refuseWaits(below: readonly Policy[]): void {
   const waiting = below.find(({ name }) => name !== 'RateLimited');
   if (!waiting) return;
+  const remedy =
+    waiting.name === 'Paced' ? 'Give `limits` only to the lowest @Paced' : `Move @Paced below @${waiting.name}`;
   throw new TypeError(
     `nestjs-locked: @Paced with \`limits\` is above @${waiting.name}, where a call could wait after it has been counted, ` +
-      "and so exceed the provider's limit. Put it lowest, and give `limits` to only one @Paced",
+      `and so exceed the provider's limit. ${remedy}`,
   );
 }
 
