@@ -8,7 +8,7 @@ import {
   type Store,
 } from '../../core/store.js';
 import { RETRY_LATER } from '../../core/time-limits.js';
-import { having, majorityOf, noMajority, vote } from './vote.js';
+import { having, isVeto, majorityOf, noMajority, vote } from './vote.js';
 
 /** The longest that a waiter lets pass between tries, on a fast network. */
 export const POLL_MAX = 30;
@@ -102,10 +102,9 @@ export class Ballot implements Claim {
   private lose(heard: (Admission | Failure)[], over: boolean): Admission | Failure | undefined {
     const needed = majorityOf(this.members);
     const refusals = having(heard, 'busy');
-    const outvoted = refusals.length > this.members.length - needed;
+    const outvoted = isVeto(this.members, refusals);
     // Members that are only slow may still make a majority. With nobody in the way, there is no hurry.
-    const failed = having(heard, 'unavailable').length;
-    if (!over && !outvoted && failed <= this.members.length - needed) return undefined;
+    if (!over && !outvoted && !isVeto(this.members, having(heard, 'unavailable'))) return undefined;
     this.withdraw();
     if (refusals.length === 0 && this.grants.length >= needed) return failure(SKEWED, true);
     if (!outvoted && this.grants.length + refusals.length < needed) return noMajority(heard);

@@ -13,7 +13,9 @@ import type {
 import { answer, type Reply, type ClaimStatus, type Store } from '../../core/store.js';
 import { DEFAULT_WAIT, GRACE, RETRY_LATER } from '../../core/time-limits.js';
 import { Ballot, POLL_MAX } from './ballot.js';
-import { foundByMajority, having, majorityOf, noMajority, STRAGGLER_WAIT, vote } from './vote.js';
+import { foundByMajority, having, isVeto, majorityOf, STRAGGLER_WAIT, vote } from './vote.js';
+
+type Adoption = Granted | { status: 'gone' };
 
 export interface Member extends Store {
   /** While this is set, a call waits out the server's quiet period on top of its own `wait`. */
@@ -81,62 +83,42 @@ export class Quorum implements Store {
     if (verdict.status !== 'granted' || !claim.fixed) return verdict;
     // Each member has a token of its own, and whoever adopts this lease must find the one that counts.
     const { key, id, limit, ttl, note } = ballot;
-    const grant = {
-      key,
-      id,
-      limit,
-      ttl,
-      note,
-      fixed: true,
-      token: verdict.token,
-      active: true,
-      timeLeft: () => ttl,
-    };
+    const { token } = verdict;
+    const grant = { key, id, limit, ttl, note, token, fixed: true, active: true, timeLeft: () => ttl };
     const fixed = await vote(
       this.members,
       (member) => member.renew(grant, 1, false),
-      (heard, over) => {
-        if (having(heard, 'ok').length >= this.majority) return verdict;
-        return over ? noMajority(heard) : undefined;
-      },
+      (heard) => (having(heard, 'ok').length >= this.majority ? verdict : undefined),
       expiresAt,
     );
     if (fixed !== verdict) ballot.withdraw();
     return fixed;
   }
 
-  adopt(claim: Claim, expiresAt: number): Reply<Granted | { status: 'gone' }> {
-    return vote(
-      this.members,
-      (member) => member.adopt(claim, expiresAt),
-      (heard, over): Granted | { status: 'gone' } | Failure | undefined => {
-        const grants = having(heard, 'granted');
-        // A member that missed the majority's token, and every member in format 1, has a token of its own.
-        // The least of them is no later than the one that counted.
-        if (grants.length >= this.majority)
-          return grants.toSorted((one, other) => one.token - other.token)[0];
-        if (having(heard, 'gone').length > this.members.length - this.majority) return { status: 'gone' };
-        return over ? noMajority(heard) : undefined;
-      },
-      expiresAt,
-    );
+  adopt(claim: Claim, expiresAt: number): Reply<Adoption> {
+    const decide = (heard: (Adoption | Failure)[]): Adoption | undefined => {
+      // A member that missed the majority's token, and every member in format 1, has a token of its own.
+      // The least of them is no later than the one that counted.
+      const grants = having(heard, 'granted').sort((one, other) => one.token - other.token);
+      return grants.length >= this.majority ? grants[0] : this.gone(heard);
+    };
+    return vote(this.members, (member) => member.adopt(claim, expiresAt), decide, expiresAt);
   }
 
   async renew(grant: Grant, span: number, exact: boolean): Reply<ClaimStatus> {
     const claim = Object.create(grant, { ttl: { value: span }, fixed: { value: false } }) as Claim;
     const end = now() + DEFAULT_WAIT;
-    let verdict: ClaimStatus | Failure | undefined;
+    let decided = false;
     /** What the members said of the lease, before it was taken anew on any. */
     const found: ClaimStatus[] = [];
-    const outvoted = (): boolean => having(found, 'gone').length > this.members.length - this.majority;
-    const known = (): boolean => outvoted() || having(found, 'ok').length >= this.majority;
+    const known = (): boolean => !!this.gone(found) || having(found, 'ok').length >= this.majority;
 
     const renewOn = async (member: Store): Reply<ClaimStatus> => {
       let reply = await member.renew(grant, span, exact);
       // The vote may stay open for long because of a silent member, so a member that has failed is asked again.
-      while (reply.status === 'unavailable' && !verdict && grant.active) {
+      while (reply.status === 'unavailable' && !decided && grant.active) {
         await sleep(Math.min(reply.retryIn, RETRY_LATER));
-        if (!verdict) reply = await member.renew(grant, span, exact);
+        if (!decided) reply = await member.renew(grant, span, exact);
       }
       if (reply.status !== 'unavailable') found.push(reply);
       if (reply.status !== 'gone') return reply;
@@ -144,17 +126,15 @@ export class Quorum implements Store {
       // come free. That counts at once, since the lease has not ended. But where a majority lacks it, its key has been
       // deleted and another holder may have come and gone, so the others get a moment to answer first.
       await pollUntil(known, Math.min(RETRY_LATER, grant.timeLeft() / 2));
-      if (outvoted() || having(found, 'ok').length === 0) return reply;
+      if (this.gone(found) || having(found, 'ok').length === 0) return reply;
       const taken = await member.acquire(claim, false, end);
       return taken.status === 'granted' ? { status: 'ok' } : reply;
     };
-    const decide = (heard: (ClaimStatus | Failure)[], over: boolean): ClaimStatus | Failure | undefined => {
+    const decide = (heard: (ClaimStatus | Failure)[]): ClaimStatus | undefined => {
       if (having(heard, 'forced').length > 0) return { status: 'forced' };
-      if (having(heard, 'ok').length >= this.majority) return { status: 'ok' };
-      if (having(heard, 'gone').length > this.members.length - this.majority) return { status: 'gone' };
-      return over ? noMajority(heard) : undefined;
+      return having(heard, 'ok').length >= this.majority ? { status: 'ok' } : this.gone(heard);
     };
-    return vote(this.members, renewOn, (heard, over) => (verdict = decide(heard, over)), end, Infinity);
+    return vote(this.members, renewOn, decide, end, Infinity).finally(() => (decided = true));
   }
 
   release(claim: Claim, deadline?: CallDeadline): Reply<ClaimStatus> {
@@ -186,18 +166,17 @@ export class Quorum implements Store {
     return foundByMajority(this.members, (member) => member.force(key));
   }
 
-  async inspect(key: string): Reply<Answer<LockState>> {
-    const ask = (member: Store): Reply<Answer<LockState>> => member.inspect(key);
-    const heard = await vote(
-      this.members,
-      ask,
-      (all, over) => (over ? [...all] : undefined),
-      now() + DEFAULT_WAIT,
-    );
-    const states = having(heard, 'ok');
-    if (states.length < this.majority) return noMajority(heard);
+  inspect(key: string): Reply<Answer<LockState>> {
+    const decide = (heard: (Answer<LockState> | Failure)[], over: boolean): Answer<LockState> | undefined => {
+      const states = having(heard, 'ok').map(({ value }) => value);
+      return over && states.length >= this.majority ? answer(this.merged(states)) : undefined;
+    };
+    return vote(this.members, (member) => member.inspect(key), decide, now() + DEFAULT_WAIT);
+  }
+
+  private merged(states: LockState[]): LockState {
     const sightings = new Map<string, LockHolder[]>();
-    for (const holder of states.flatMap(({ value }) => value.holders)) {
+    for (const holder of states.flatMap((state) => state.holders)) {
       sightings.set(holder.id, [...(sightings.get(holder.id) ?? []), holder]);
     }
     const holders = [...sightings.values()]
@@ -210,7 +189,7 @@ export class Quorum implements Store {
         expiresIn: this.lastOfMajority(seen, (one, other) => other.expiresIn - one.expiresIn).expiresIn,
         forced: seen.some(({ forced }) => forced),
       }));
-    return answer({ holders, waiting: 0, waiters: [] });
+    return { holders, waiting: 0, waiters: [] };
   }
 
   async *keys(prefix: string): AsyncIterable<string> {
@@ -234,9 +213,14 @@ export class Quorum implements Store {
     }
   }
 
+  /** The verdict if too few members can still have the lease. */
+  private gone(heard: { status: string }[]): { status: 'gone' } | undefined {
+    return isVeto(this.members, having(heard, 'gone')) ? { status: 'gone' } : undefined;
+  }
+
   private lacksMajority(problemOf: (member: Member) => Error | undefined): Error | undefined {
     const problems = this.members.map(problemOf).filter(Boolean);
-    if (this.members.length - problems.length >= this.majority) return undefined;
+    if (!isVeto(this.members, problems)) return undefined;
     return new Error(`${problems.length} of ${this.members.length} servers cannot grant locks`, {
       cause: problems[0],
     });

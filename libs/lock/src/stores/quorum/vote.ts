@@ -9,11 +9,16 @@ interface Status {
   readonly status: string;
 }
 
-/** Gives the verdict as soon as there is one, which there must be once the asking is `over`. */
+/** Gives the verdict as soon as there is one. If there is none when the asking is `over`, the vote has failed. */
 type Decide<T, Verdict> = (heard: (T | Failure)[], over: boolean) => Verdict | undefined;
 
 export function majorityOf(members: readonly unknown[]): number {
   return Math.floor(members.length / 2) + 1;
+}
+
+/** Whether so many members have said no that the rest are no majority. */
+export function isVeto(members: readonly unknown[], noes: readonly unknown[]): boolean {
+  return members.length - noes.length < majorityOf(members);
 }
 
 export function having<T extends Status, S extends T['status']>(
@@ -41,12 +46,13 @@ export function vote<T extends Status, Verdict>(
   decide: Decide<T, Verdict>,
   end: number,
   patience = STRAGGLER_WAIT,
-): Promise<Verdict> {
+): Reply<Verdict> {
   return new Promise((resolve) => {
     const heard: (T | Failure)[] = [];
     let decided = false;
     const count = (over: boolean): void => {
-      const verdict = decided ? undefined : decide(heard, over);
+      if (decided) return;
+      const verdict = decide(heard, over) ?? (over && noMajority(heard));
       if (!verdict) return;
       decided = true;
       closing.clear();
@@ -69,14 +75,13 @@ export function foundByMajority(
   end: (member: Store) => Reply<Answer<boolean>>,
 ): Reply<Answer<boolean>> {
   const needed = majorityOf(members);
-  const decide: Decide<Answer<boolean>, Answer<boolean> | Failure> = (heard, over) => {
+  const decide: Decide<Answer<boolean>, Answer<boolean>> = (heard, over) => {
     const answers = having(heard, 'ok');
-    const found = answers.filter(({ value }) => value).length;
-    if (found >= needed) return answer(true);
-    if (answers.length - found > members.length - needed) return answer(false);
-    if (!over) return undefined;
+    const missing = answers.filter(({ value }) => !value);
+    if (answers.length - missing.length >= needed) return answer(true);
+    if (isVeto(members, missing)) return answer(false);
     // Too few have it for certain, but the silent members may have had it too.
-    return answers.length >= needed ? answer(true) : noMajority(heard);
+    return over && answers.length >= needed ? answer(true) : undefined;
   };
   // Here a straggler decides the answer, so it gets as long as the caller can spare.
   return vote(members, end, decide, now() + DEFAULT_WAIT, GRACE / 2);
