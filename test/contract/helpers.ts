@@ -1,4 +1,5 @@
 import { once } from 'node:events';
+import { inspect } from 'node:util';
 import { type Lock, LockService, MemoryLockStore } from 'nestjs-locked';
 import { sleep, until } from '../support/wait';
 
@@ -24,9 +25,9 @@ export function gate<T = void>() {
 }
 
 /** Gives the error with which a call fails. */
-export function failureOf(call: Promise<unknown>): Promise<any> {
-  return call.then(
-    () => Promise.reject(new Error('The call succeeded')),
+export function failureOf(call: PromiseLike<unknown>): Promise<any> {
+  return Promise.resolve(call).then(
+    (value) => Promise.reject(new Error(`Expected a failure, and got ${inspect(value)}`)),
     (error) => error,
   );
 }

@@ -8,6 +8,8 @@ import { LockModule, LockService, MemoryLockStore } from 'nestjs-locked';
 import request from 'supertest';
 import { startRedis } from '../support/servers';
 
+export { failureOf } from '../contract/helpers';
+
 export const platforms = ['express', 'fastify'] as const;
 
 /** What Nest's logger was given during the current test. */
@@ -164,10 +166,3 @@ export async function startApp(spec: AppSpec = {}) {
 
 /** Sends a request now; supertest otherwise holds it back until it is awaited. */
 export const send = <T>(test: PromiseLike<T>) => Promise.resolve(test.then((response) => response));
-
-/** The error that `promise` rejects with. */
-export const failureOf = (promise: PromiseLike<unknown>): Promise<any> =>
-  Promise.resolve(promise).then(
-    (value) => Promise.reject(new Error(`Expected a failure, and got ${String(value)}`)),
-    (error) => error,
-  );
