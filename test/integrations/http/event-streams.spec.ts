@@ -1,9 +1,8 @@
 import { once } from 'node:events';
 import { createServer, ServerResponse } from 'node:http';
 import { AddressInfo } from 'node:net';
-import { setTimeout as sleep } from 'node:timers/promises';
-import { Controller, MessageEvent, Sse, UseFilters, UseInterceptors } from '@nestjs/common';
-import { Locked, LockService, MemoryLockStore, RateLimited } from 'nestjs-locked';
+import { Controller, MessageEvent, Sse, UseInterceptors } from '@nestjs/common';
+import { Locked, LockService, RateLimited } from 'nestjs-locked';
 import { from, map, NEVER, Observable, of } from 'rxjs';
 import { afterTest, complaints, eventually, platforms, send, startApp, useRedis } from '../../nest/harness';
 import { startProxy } from '../../support/proxy';
@@ -70,40 +69,24 @@ describe.each(platforms)('an @Sse route on %s', (platform) => {
     });
   });
 
-  it.each([0, 20])(
-    "behind an interceptor, a refusal is answered by the route's filter, which takes %d ms, and guards and limits run once",
-    async (delay) => {
-      const canActivate = jest.fn(() => true);
-      const filter = {
-        async catch(error, host) {
-          if (delay) await sleep(delay);
-          host.getArgByIndex(1).status(418).send({ problem: error.code });
-        },
-      };
-      @Controller()
-      class Feed {
-        @Sse()
-        @UseFilters(filter)
-        @UseInterceptors(logging)
-        @Locked('feed', { wait: 50 })
-        watch(): Observable<MessageEvent> {
-          return NEVER;
-        }
+  it("behind an interceptor, a refusal that follows Nest's head has its status, and the headers of CORS", async () => {
+    @Controller()
+    class Feed {
+      @Sse()
+      @UseInterceptors(logging)
+      @Locked('feed', { wait: 50 })
+      watch(): Observable<MessageEvent> {
+        return NEVER;
       }
-      const setup = (app) => app.useGlobalGuards({ canActivate });
-      const key = jest.fn(() => 'all');
-      const lock = { store: new MemoryLockStore(), rateLimits: [{ key, limit: 5, per: '1h' as const }] };
-      const { http, locks } = await startApp({ platform, lock, controllers: [Feed], setup });
-      const held = await locks.acquire('feed');
-      const { status, body, headers } = await send(http.get('/')).finally(() => held.release());
-      expect([status, body, Number(headers['retry-after']) > 0]).toEqual([
-        418,
-        { problem: 'LOCK_BUSY' },
-        true,
-      ]);
-      expect([canActivate.mock.calls.length, key.mock.calls.length, complaints()]).toEqual([1, 1, []]);
-    },
-  );
+    }
+    const setup = (app) => app.enableCors({ origin: true });
+    const { http, locks } = await startApp({ platform, controllers: [Feed], setup });
+    const held = await locks.acquire('feed');
+    const request = http.get('/').set('Origin', 'http://shop');
+    const { status, body, headers } = await send(request).finally(() => held.release());
+    expect([status, body.code, complaints()]).toEqual([409, 'LOCK_BUSY', []]);
+    expect(headers['access-control-allow-origin']).toBe('http://shop');
+  });
 
   it('behind an interceptor, frees the lock of a client that leaves before the first event', async () => {
     @Controller()

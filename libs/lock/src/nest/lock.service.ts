@@ -7,6 +7,7 @@ import { isWriter, type Labelled, labelOf, type LockOptions, resolveSettings } f
 import type { JobState, RateLimitResult } from '../core/recipe-store.js';
 import type { LockState } from '../core/store.js';
 import { duration, keyList, knownOptions, oneKey, refuse, wellFormed } from '../core/values.js';
+import { valueOf } from '../recipes/idempotent/call.js';
 import { idempotent } from '../recipes/idempotent/idempotent.js';
 import { type IdempotentOptions, resolveTerms } from '../recipes/idempotent/terms.js';
 import { inspectJob, listJobs } from '../recipes/jobs/job-runs.js';
@@ -25,7 +26,6 @@ import type { Limit } from './decorators/policy.js';
 import { addOverrideEntries } from './jobs/schedule.js';
 import { compileModuleLimits } from './limits/module-limits.js';
 import { createManager, type LockModuleOptions } from './module-options.js';
-import { valueOf } from './replay/replayed-value.js';
 import { drained } from './decorators/return-value.js';
 
 /** One key, or several that are taken all or none. */

@@ -2,16 +2,15 @@ import { RequestMethod } from '@nestjs/common';
 import { from, isObservable, lastValueFrom, toArray } from 'rxjs';
 import type { LockManager } from '../../core/lock-manager.js';
 import { flag } from '../../core/values.js';
+import { valueOf } from '../../recipes/idempotent/call.js';
 import { idempotent } from '../../recipes/idempotent/idempotent.js';
 import { DUPLICATE_WAIT, type IdempotentOptions, resolveTerms } from '../../recipes/idempotent/terms.js';
 import { defaultWait } from '../jobs/listeners.js';
 import type { KeySource } from '../keys/key-template.js';
 import { handlesMessages, isEventStream, requestMethod, transportOf } from '../nest-metadata.js';
 import { idempotencyKey } from '../replay/idempotency-key.js';
-import { valueOf } from '../replay/replayed-value.js';
-import { watchForm } from '../replay/request-content.js';
-import { fingerprinter } from '../replay/request-fingerprint.js';
-import { answerRoute, routeShape } from '../replay/response-replay.js';
+import { fingerprinter, watchForm } from '../replay/request-fingerprint.js';
+import { RecordedRoute, routeShape } from '../replay/response-replay.js';
 import { StreamedBody } from '../replay/streamed-body.js';
 import { BUSY, UNAVAILABLE } from '../swagger.js';
 import { type Class, decorateMethodOrClass } from './class-decorator.js';
@@ -78,26 +77,27 @@ function remembering(
   const fingerprintOf = fingerprinter(method, options.fingerprint, key.fromClient);
   const wholeRequest = key.fromClient && options.fingerprint == null;
   const settle = handlesMessages(method.handler) ? allValues : drained;
-  const route = routeShape(method);
+  const shape = routeShape(method);
 
   return {
     needsRequest: true,
     async run(call, next) {
       if (optional && key.isMissing(call)) return next();
       const { http, cancellation, policy } = call;
-      const request = {
+      const route = http && new RecordedRoute(http, shape, call.args);
+      const answer = await idempotent(manager, {
         terms,
         key: key.fill(call),
         fingerprint: await fingerprintOf(call),
         streamed: http && wholeRequest ? StreamedBody.of(http.raw.req) : undefined,
         cancellation,
         policy,
-        work: async () => settle(next()),
-        returned: () => call.returned,
-      };
-      return http
-        ? answerRoute(manager, request, http, route, call.args)
-        : valueOf(await idempotent(manager, request));
+        route,
+        work: () => settle(next()),
+        returned: () => (route && shape.ownResponse ? undefined : call.returned),
+      });
+      if (route && 'replay' in answer) await route.replay(answer.replay);
+      return valueOf(answer);
     },
   };
 }

@@ -1,10 +1,10 @@
 // The key of `@Idempotent`, which must keep one caller's result from another.
 import type { Call, DecoratedMethod } from '../decorators/policy.js';
 import { compileKey } from '../keys/key-template.js';
-import type { KeyInput, Placeholder } from '../keys/placeholder.js';
+import type { KeyInput } from '../keys/placeholder.js';
 
 /** A string as RFC 8941 writes it. */
-const QUOTED = /^"((?:[^"\\]|\\["\\])*)"$/;
+const QUOTED = /^"(?:[^"\\]|\\["\\])*"$/;
 
 export interface IdempotencyKey {
   /** It reads a header, so the client has chosen it. */
@@ -21,6 +21,7 @@ export function idempotencyKey(source: unknown, method: DecoratedMethod, shared:
     ({ kind, field }) => kind === 'header' && /idempotency/i.test(field ?? ''),
   );
   if (!shared && keyHeaders.length > 0 && keyHeaders.length === placeholders.length) throw onlyTheHeader();
+  const headerNames = keyHeaders.map(({ field = '' }) => field.slice('header.'.length));
   const perUser = typeof source === 'string' && template.kinds.has('user');
   // The caller is no part of what makes a call a duplicate, so a missing user is still refused.
   const optional = keyHeaders.length > 0 ? keyHeaders : placeholders.filter(({ kind }) => kind !== 'user');
@@ -33,20 +34,17 @@ export function idempotencyKey(source: unknown, method: DecoratedMethod, shared:
     },
     fill(call) {
       if (call.request?.user && !perUser && !shared) throw notPerUser(method, source);
-      return template.fillDistinct(withKeysUnquoted(call, keyHeaders));
+      return template.fillDistinct(withKeysUnquoted(call, headerNames));
     },
   };
 }
 
 /** The IETF's draft puts the key in quotes, and Stripe's clients send it bare. Both name one record. */
-function withKeysUnquoted({ args, request }: Call, keyHeaders: Placeholder[]): KeyInput {
-  const unquoted = keyHeaders.flatMap(({ field = '' }) => {
-    const name = field.slice('header.'.length);
-    const quoted = QUOTED.exec(String(request?.headers?.[name]));
-    return quoted ? [[name, quoted[1].replace(/\\(.)/g, '$1')]] : [];
-  });
-  if (!request || unquoted.length === 0) return { args, request };
-  const headers = { ...request.headers, ...Object.fromEntries(unquoted) };
+function withKeysUnquoted({ args, request }: Call, names: string[]): KeyInput {
+  const quoted = names.filter((name) => QUOTED.test(String(request?.headers?.[name])));
+  if (!request || quoted.length === 0) return { args, request };
+  const headers = { ...request.headers };
+  for (const name of quoted) headers[name] = String(headers[name]).slice(1, -1).replace(/\\(.)/g, '$1');
   return {
     args,
     request: new Proxy(request, {

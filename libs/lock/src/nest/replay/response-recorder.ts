@@ -110,11 +110,14 @@ export class ResponseRecorder {
   /** Fastify compresses before Node sees the body, in a way that the next client may not accept. */
   private recording(): Recording {
     if (this.size > RESULT_MAX_BYTES) return TOO_LARGE;
-    const response = { body: Buffer.concat(this.chunks), ...this.head! };
-    const { 'content-encoding': encoding, ...headers } = response.headers;
+    const { status, headers } = this.head!;
+    const response = { status, headers, body: Buffer.concat(this.chunks) };
+    const decode = DECODERS.get(headers['content-encoding']);
+    if (!decode) return { response };
     try {
-      const body = DECODERS.get(encoding)?.(response.body, { maxOutputLength: RESULT_MAX_BYTES });
-      return { response: body ? { ...response, headers, body } : response };
+      response.body = decode(response.body, { maxOutputLength: RESULT_MAX_BYTES });
+      delete headers['content-encoding'];
+      return { response };
     } catch (error) {
       return (error as { code?: string }).code === 'ERR_BUFFER_TOO_LARGE' ? TOO_LARGE : { response };
     }

@@ -1,18 +1,15 @@
 // An idempotent call that a route received: its result is the response, and a replay sends that again.
 import { orAfter } from '../../core/clock.js';
 import type { HeldLock } from '../../core/held-lock.js';
-import type { LockManager } from '../../core/lock-manager.js';
 import { DEFAULT_WAIT } from '../../core/time-limits.js';
-import type { IdempotentCall, Replay, Route } from '../../recipes/idempotent/call.js';
+import type { Replay, Route } from '../../recipes/idempotent/call.js';
 import type { Flight } from '../../recipes/idempotent/flight.js';
-import { idempotent } from '../../recipes/idempotent/idempotent.js';
 import { A_STREAM, FAILED_LATER, type KeptResult } from '../../recipes/idempotent/kept-result.js';
 import { isAnyStream } from '../../recipes/idempotent/values/shapes.js';
 import type { DecoratedMethod } from '../decorators/policy.js';
 import { returnsOf } from '../decorators/return-value.js';
 import { answersItself, nextIndex } from '../nest-metadata.js';
 import type { HttpCall } from '../request/http-call.js';
-import { valueOf } from './replayed-value.js';
 import { type Recording, ResponseRecorder } from './response-recorder.js';
 import { substituteResponse } from './substitute-response.js';
 
@@ -34,30 +31,9 @@ export function routeShape(method: DecoratedMethod): RouteShape {
   return { ownResponse: answersItself(prototype, name), nextAt: nextIndex(prototype, name), observable };
 }
 
-/** Gives what the handler's wrapper returns to Nest. */
-export async function answerRoute(
-  manager: LockManager,
-  call: IdempotentCall<unknown>,
-  http: HttpCall,
-  shape: RouteShape,
-  args: unknown[],
-): Promise<unknown> {
-  const route = new RecordedRoute(http, shape, args);
-  const work = (lock: HeldLock): Promise<unknown> => {
-    route.record(() => manager.heldLocks().includes(lock));
-    return call.work(lock);
-  };
-  const returned = shape.ownResponse ? undefined : call.returned;
-  const answer = await idempotent(manager, { ...call, work, route, returned });
-  // The headers are out if an interceptor gave up.
-  if ('replay' in answer && !http.raw.headersSent)
-    await prepareReplay(http, answer.replay, shape.ownResponse);
-  return valueOf(answer);
-}
-
-class RecordedRoute implements Route<unknown> {
+export class RecordedRoute implements Route<unknown> {
+  passedError: unknown;
   private recorder!: ResponseRecorder;
-  private passed: unknown;
 
   constructor(
     private readonly http: HttpCall,
@@ -65,20 +41,31 @@ class RecordedRoute implements Route<unknown> {
     private readonly args: unknown[],
   ) {}
 
-  /** The work starts. */
   record(insideWork: () => boolean): void {
     this.recorder = new ResponseRecorder(this.http, insideWork);
     const { nextAt = -1 } = this.shape;
     const next = this.args[nextAt];
     if (typeof next !== 'function') return;
     this.args[nextAt] = (given?: unknown): unknown => {
-      if (given !== 'route' && given !== 'router') this.passed ||= given;
+      if (given !== 'route' && given !== 'router') this.passedError ||= given;
       return next(given);
     };
   }
 
-  passedError(): unknown {
-    return this.passed;
+  /** Makes `replay` the answer to the request. What it gives must be awaited. */
+  replay(replay: Replay): unknown {
+    const { raw, response } = this.http;
+    // The headers are out if an interceptor gave up.
+    if (raw.headersSent) return undefined;
+    raw.setHeader('Idempotent-Replayed', 'true');
+    // Through the framework, so that Fastify's hooks add this request's own headers.
+    const send = (): unknown => (response as unknown as { send(): unknown }).send();
+    if ('response' in replay) {
+      substituteResponse(raw, replay.response);
+      // The template of @Render would fail on the stored body. Express calls it `render`, and Fastify `view`.
+      Object.assign(response, { render: send, view: send });
+    }
+    return this.shape.ownResponse ? send() : undefined;
   }
 
   responseOf(value: unknown, lock: HeldLock, flight: Flight): ReturnType<Route<unknown>['responseOf']> {
@@ -106,7 +93,7 @@ class RecordedRoute implements Route<unknown> {
   private async handlersOwnResponse(): Promise<KeptResult> {
     const sent = await this.recorded();
     if (!sent || !fitsDuplicates(sent, this.http)) return NOT_SENT;
-    return !isError(sent) || this.recorder.sentByWork || this.passed ? sent : NOT_SENT;
+    return !isError(sent) || this.recorder.sentByWork || this.passedError ? sent : NOT_SENT;
   }
 
   private holdUntilStored(flight: Flight): void {
@@ -128,16 +115,4 @@ function fitsDuplicates(sent: Recording, { raw }: HttpCall): boolean {
   if (!('response' in sent)) return true;
   const { status } = sent.response;
   return raw.req.method !== 'HEAD' && status !== 206 && status !== 304;
-}
-
-async function prepareReplay(http: HttpCall, replay: Replay, ownResponse: boolean): Promise<void> {
-  http.raw.setHeader('Idempotent-Replayed', 'true');
-  // Through the framework, so that Fastify's hooks add this request's own headers.
-  const send = (): unknown => (http.response as unknown as { send(): unknown }).send();
-  if ('response' in replay) {
-    substituteResponse(http.raw, replay.response);
-    // The template of @Render would fail on the stored body. Express calls it `render`, and Fastify `view`.
-    Object.assign(http.response, { render: send, view: send });
-  }
-  if (ownResponse) await send();
 }

@@ -3,6 +3,7 @@ import type { SentResponse } from '../../recipes/idempotent/kept-result.js';
 import { BODY_HEADERS, headersIn } from './headers.js';
 
 const SUBSTITUTED = Symbol.for('nestjs-locked.substituted');
+const REPLACED = new Set([...BODY_HEADERS, 'content-length', 'transfer-encoding']);
 
 export function isSubstituted(raw: ServerResponse): boolean {
   return SUBSTITUTED in raw;
@@ -27,10 +28,11 @@ export function substituteResponse(raw: ServerResponse, sent: SentResponse): voi
     end(...args: unknown[]) {
       Object.assign(raw, original);
       // Middleware, as for CORS, has added to Vary for this request.
-      const varies = [sent.headers.vary, raw.getHeader('vary')].join().match(/[^,\s]+/g);
-      for (const name of [...BODY_HEADERS, 'content-length', 'transfer-encoding']) raw.removeHeader(name);
+      const vary = raw.getHeader('vary');
+      for (const name of raw.getHeaderNames()) if (REPLACED.has(name)) raw.removeHeader(name);
       for (const [name, value] of Object.entries(sent.headers)) raw.setHeader(name, value);
-      if (varies) raw.setHeader('vary', [...new Set(varies)].join(', '));
+      if (vary)
+        raw.setHeader('vary', [...new Set([sent.headers.vary, vary].join().match(/[^,\s]+/g))].join(', '));
       if (sent.status !== 204) raw.setHeader('content-length', sent.body.length);
       raw.statusCode = sent.status;
       return raw.end(sent.body, args.find((each) => typeof each === 'function') as () => void);

@@ -3,7 +3,7 @@ import { HttpException } from '@nestjs/common';
 import type { Cancel, Cancellation } from '../../core/cancellation.js';
 import { isRefusal } from '../../core/errors.js';
 import type { RateLimitResult } from '../../core/recipe-store.js';
-import { heldHead } from './event-stream.js';
+import { HeldHead } from './event-stream.js';
 
 /** Express's response, or Fastify's reply. */
 export type FrameworkResponse = ServerResponse | { readonly raw: ServerResponse };
@@ -22,7 +22,7 @@ export class HttpCall implements Cancellation {
   }
 
   private get headIsOut(): boolean {
-    return this.raw.headersSent && !heldHead(this.raw);
+    return this.raw.headersSent && !HeldHead.of(this.raw);
   }
 
   throwIfCancelled(): void {
@@ -50,13 +50,13 @@ export class HttpCall implements Cancellation {
 
   /** The method starts. */
   admit(): void {
-    heldHead(this.raw)?.send();
+    HeldHead.of(this.raw)?.send();
   }
 
   /** The request ends in `error`, unless a decorator or an interceptor tries again. */
   refuse(error: unknown): void {
     if (isRefusal(error) && !this.headIsOut)
       this.raw.setHeader('Retry-After', Math.max(Math.ceil(error.retryAfter / 1000), 1));
-    if (error instanceof HttpException) heldHead(this.raw)?.refuse(error);
+    if (error instanceof HttpException) HeldHead.of(this.raw)?.refuse(error);
   }
 }

@@ -2,7 +2,7 @@
 import type { IncomingHttpHeaders } from 'node:http';
 import type { ExecutionContext } from '@nestjs/common';
 import type { Tally } from '../limits/tally.js';
-import { HttpCall } from './http-call.js';
+import { type FrameworkResponse, HttpCall } from './http-call.js';
 import { requestMethod } from '../nest-metadata.js';
 import { withUpgradeRequest } from './upgrade-request.js';
 
@@ -41,16 +41,17 @@ export function isRoute(context: ExecutionContext): boolean {
 }
 
 export function incomingOf(context: ExecutionContext): Incoming {
-  const route = isRoute(context);
-  if (!route && context.getType<string>() !== 'graphql') return {};
-  const counted = carrierOf(context)?.[COUNTED];
-  if (route) {
-    return { request: context.getArgByIndex(0), http: new HttpCall(context.getArgByIndex(1)), counted };
-  }
+  if (isRoute(context)) return incomingOfRoute(context);
+  if (context.getType<string>() !== 'graphql') return {};
   // Nest's GraphQL drivers put `req` in every context, also in one that the application makes.
   const request = context.getArgByIndex<{ req?: object } | undefined>(2)?.req;
   const alias = context.getArgByIndex<{ path?: { key: string } } | undefined>(3)?.path?.key;
-  return { request: request && withUpgradeRequest(request), alias, counted };
+  return { request: request && withUpgradeRequest(request), alias, counted: carrierOf(context)?.[COUNTED] };
+}
+
+export function incomingOfRoute(context: ExecutionContext): Incoming & { http: HttpCall } {
+  const [request, response] = context.getArgs<[FrameworkRequest, FrameworkResponse]>();
+  return { request, http: new HttpCall(response), counted: carrierOf(context)?.[COUNTED] };
 }
 
 export function noteCounted(context: ExecutionContext, counted: Incoming['counted']): void {

@@ -3,24 +3,27 @@
 import type { CanActivate, ExecutionContext } from '@nestjs/common';
 import { policiesOf, type Policy } from '../decorators/policy.js';
 import { addRequestArgument, isEventStream } from '../nest-metadata.js';
-import { holdHead } from './event-stream.js';
-import { incomingOf, isRoute } from './incoming.js';
+import { HeldHead } from './event-stream.js';
+import { incomingOfRoute, isRoute } from './incoming.js';
 import type { FindRequest } from './ticket.js';
 
 /** The guard and the route's wrapper may come from different builds of this package. */
 const CONTEXT = Symbol.for('nestjs-locked.context');
 
-type Noted = { [CONTEXT]?: ExecutionContext } | undefined;
+type Noted = { [CONTEXT]?: { context: ExecutionContext; policies: readonly Policy[] } } | undefined;
 
 /** A global guard that leads from a request to its response, as Fastify's own request does not. */
 export const noteContext: CanActivate = {
   canActivate(context) {
     const policies = policiesOf(context.getHandler());
     if (policies.length === 0 || !isRoute(context)) return true;
-    Object.defineProperty(context.getArgByIndex(0), CONTEXT, { value: context, configurable: true });
-    const { raw } = incomingOf(context).http!;
+    Object.defineProperty(context.getArgByIndex(0), CONTEXT, {
+      value: { context, policies },
+      configurable: true,
+    });
+    const { raw } = incomingOfRoute(context).http;
     for (const policy of policies) policy.watchRequest?.(raw.req);
-    if (isEventStream(context.getHandler())) holdHead(raw, context);
+    if (isEventStream(context.getHandler())) HeldHead.hold(raw);
     return true;
   },
 };
@@ -29,10 +32,9 @@ export const noteContext: CanActivate = {
 export function routeEntry(prototype: object, name: string | symbol, policy: Policy): FindRequest {
   const { index, declared } = addRequestArgument(prototype, name);
   return (args, proceed) => {
-    const context = (args[index] as Noted)?.[CONTEXT];
+    const noted = (args[index] as Noted)?.[CONTEXT];
     // A call by hand may have another route's request in that place.
-    if (!context || !policiesOf(context.getHandler()).includes(policy))
-      return proceed({ args, incoming: {} });
-    return proceed({ args: args.slice(0, declared), incoming: incomingOf(context) });
+    if (!noted?.policies.includes(policy)) return proceed({ args, incoming: {} });
+    return proceed({ args: args.slice(0, declared), incoming: incomingOfRoute(noted.context) });
   };
 }

@@ -15,6 +15,8 @@ export interface StreamedInput {
 
 /** On a route, the response is remembered in place of the value, and the lock is held until it is known. */
 export interface Route<T> {
+  /** The work starts. `insideWork` says whether the code that calls it is part of the work. */
+  record(insideWork: () => boolean): void;
   /**
    * Gives the function that waits for the response, or nothing if none will come of this value.
    * `succeeded` says whether the code around the method did.
@@ -27,7 +29,7 @@ export interface Route<T> {
   /** Likewise for what the exception filters make of an error. */
   responseOfError(flight: Flight): Promise<KeptResult | undefined> | undefined;
   /** The error that the handler has passed to Express's `next`, if any. */
-  passedError(): unknown;
+  readonly passedError: unknown;
 }
 
 export interface IdempotentCall<T> {
@@ -48,3 +50,18 @@ export type Replay = Exclude<KeptResult, { unkept: string } | { error: unknown }
 
 /** What the work gave, or the remembered result. */
 export type Answer<T> = { first: T } | { replay: Replay };
+
+/** A response has no value any more. Its body is the nearest thing, and is what interceptors see of a replay. */
+export function valueOf(outcome: Answer<unknown>): unknown {
+  if ('first' in outcome) return outcome.first;
+  if ('value' in outcome.replay) return outcome.replay.value;
+  const { status, headers, body } = outcome.replay.response;
+  // As @Redirect() expects it.
+  if (status >= 300 && status < 400 && headers.location) return { url: headers.location, statusCode: status };
+  if (body.length === 0) return undefined;
+  try {
+    return /json/.test(headers['content-type'] ?? '') ? JSON.parse(body.toString()) : body.toString();
+  } catch {
+    return undefined;
+  }
+}

@@ -1,5 +1,5 @@
 // What a duplicate must repeat, and how that is stored beside a result.
-import { createHash } from 'node:crypto';
+import { hash } from 'node:crypto';
 import { types } from 'node:util';
 import { configure } from 'safe-stable-stringify';
 import { classNameOf, hasToJson, hidesState, isInstance, isObject } from './values/shapes.js';
@@ -31,9 +31,11 @@ export function fingerprintOf(value: unknown, target?: unknown): Fingerprint {
 
 /** For what was parsed from a request's text, of which JSON loses nothing. */
 export function fingerprintOfJson(value: unknown): Fingerprint {
-  const withContents = (_: string, part: unknown): unknown =>
-    types.isMap(part) || types.isSet(part) ? [...part] : part;
   return { json: digest(stableJson(value, withContents) ?? ''), exact: '' };
+}
+
+function withContents(_: string, part: unknown): unknown {
+  return types.isMap(part) || types.isSet(part) ? [...part] : part;
 }
 
 export function isRepeated(first: Fingerprint, duplicate: Fingerprint): boolean {
@@ -41,10 +43,10 @@ export function isRepeated(first: Fingerprint, duplicate: Fingerprint): boolean 
 }
 
 export function digest(data: string | Buffer): string {
-  return createHash('sha256').update(data).digest('base64url').slice(0, 22);
+  return hash('sha256', data, 'base64url').slice(0, 22);
 }
 
-export function writeHead({ json, summary, exact, status }: ResultHead): string {
+export function writeHead({ json, exact }: Fingerprint, summary: string, status: number): string {
   return [json, summary, exact, status].join('+');
 }
 

@@ -41,8 +41,10 @@ export class FirstRun<T> {
   }
 
   async work(): Promise<void> {
+    const { manager, call, lock } = this;
+    call.route?.record(() => manager.heldLocks().includes(lock));
     try {
-      this.outcome = { value: await this.call.work(this.lock) };
+      this.outcome = { value: await call.work(lock) };
     } catch (error) {
       this.outcome = { error };
     }
@@ -69,7 +71,7 @@ export class FirstRun<T> {
       // Copied now, since the outer code may change the value, and will do so again on a replay.
       copyOfValue();
       const judgement = await this.judge({ value });
-      if (judgement !== 'keep') return this.turnedDown(judgement);
+      if (judgement !== 'keep') return this.remembered(judgement, { value });
       if (!undoable) return copyOfValue();
       Transaction.keep({ transactions: stillOpen(transactions), lock, released: flight.result });
     }
@@ -80,8 +82,11 @@ export class FirstRun<T> {
     if (!response) return copyOfValue();
 
     const sent = await response(verdict === 'committed');
-    const passedOn = call.route?.passedError();
-    return this.keptIf(passedOn ? { error: passedOn } : { value }, sent, statusIn(sent));
+    const passedOn = call.route?.passedError;
+    return this.remembered(
+      await this.judge(passedOn ? { error: passedOn } : { value }, statusIn(sent)),
+      sent,
+    );
   }
 
   private async afterError(error: unknown): Promise<Remembered> {
@@ -93,7 +98,10 @@ export class FirstRun<T> {
     const sent = (await response) ?? { error };
     // An interceptor has caught the error and tries again, so no filter will give it another status.
     const retried = response && flight.abandoned;
-    return this.keptIf({ error }, sent, retried ? ownStatus({ error }) : statusIn(sent));
+    return this.remembered(
+      await this.judge({ error }, retried ? ownStatus({ error }) : statusIn(sent)),
+      sent,
+    );
   }
 
   /** A lock is lost only once its work has run, and that work may have committed. So it does not run again. */
@@ -106,13 +114,9 @@ export class FirstRun<T> {
     return returned && !undoable ? this.stored(returned) : lost;
   }
 
-  private async keptIf(ending: Ending, kept: KeptResult, status: number | undefined): Promise<Remembered> {
-    const judgement = await this.judge(ending, status);
-    return judgement === 'keep' ? this.stored(kept) : this.turnedDown(judgement);
-  }
-
-  private turnedDown(judgement: Judgement): Remembered {
-    return judgement === 'unsure' ? this.stored(NO_STATUS) : undefined;
+  private remembered(judgement: Judgement, kept: KeptResult): Remembered {
+    if (judgement === 'rerun') return undefined;
+    return this.stored(judgement === 'keep' ? kept : NO_STATUS);
   }
 
   /**
@@ -167,7 +171,7 @@ export class FirstRun<T> {
     const status = statusIn(kept) ?? 0;
     return {
       id: this.id,
-      fingerprint: writeHead({ ...fingerprint, summary: streamed?.summary() ?? '', status }),
+      fingerprint: writeHead(fingerprint, streamed?.summary() ?? '', status),
       body,
     };
   }

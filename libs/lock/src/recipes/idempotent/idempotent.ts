@@ -1,4 +1,3 @@
-import type { LockRequest } from '../../core/lock-request.js';
 import { type Cancellation, either, fromSignal } from '../../core/cancellation.js';
 import { now, orAfter, sleep } from '../../core/clock.js';
 import {
@@ -66,8 +65,8 @@ class Caller<T> {
 
   async run(): Promise<Answer<T>> {
     const { manager, call } = this;
-    const own = flights.get(manager) ?? new Map<string, Flight>();
-    flights.set(manager, own);
+    if (!flights.has(manager)) flights.set(manager, new Map());
+    const own = flights.get(manager)!;
     this.stored = await this.read(this.look, this.cancellation);
     while (!this.stored && !this.ran) {
       const flight = own.get(call.key);
@@ -107,7 +106,8 @@ class Caller<T> {
       this.manager.results().read(key, true, expiresAt, ifHeld),
     );
     try {
-      await this.lock({ settings, cancellation, piggyback }, (lock) => {
+      const request = { keys: [this.lockKey], label: terms.label, settings, cancellation, piggyback };
+      await this.manager.run(request, (lock) => {
         poller.stop();
         return this.runUnlessDone(lock, flight, piggyback.ask);
       });
@@ -151,7 +151,8 @@ class Caller<T> {
     const secured = this.secure(saved?.result ?? result, !saved, sentAt).catch(() => undefined);
     if (lock.loss) return;
     const settings = { ...call.terms.settings, reentrant: true, signal: undefined };
-    this.lock({ settings }, () => secured).catch(() => undefined);
+    const request = { keys: [this.lockKey], label: call.terms.label, settings };
+    this.manager.run(request, () => secured).catch(() => undefined);
   }
 
   /**
@@ -195,13 +196,6 @@ class Caller<T> {
     return manager.ask(key, question, { wait: OUT_OF_TOUCH, cancellation: lock.cancellation });
   }
 
-  private lock(
-    request: Pick<LockRequest, 'settings' | 'cancellation' | 'piggyback'>,
-    work: (lock: HeldLock) => Promise<void>,
-  ): Promise<void> {
-    return this.manager.run({ keys: [this.lockKey], label: this.call.terms.label, ...request }, work);
-  }
-
   private waitLeft(): number {
     return Math.max(this.start + this.call.terms.settings.wait - now(), 0);
   }
@@ -217,9 +211,9 @@ class Caller<T> {
 }
 
 async function replay(stored: StoredResult, call: IdempotentCall<unknown>): Promise<Replay> {
-  const { summary, ...first } = readHead(stored.fingerprint);
+  const first = readHead(stored.fingerprint);
   let matches = isRepeated(first, call.fingerprint);
-  if (matches && summary && call.streamed) matches = await call.streamed.repeats(summary);
+  if (matches && first.summary && call.streamed) matches = await call.streamed.repeats(first.summary);
   publish(call, matches ? 'replay' : 'mismatch');
   if (!matches) throw new IdempotencyMismatchError(call.key);
   const kept = decodeResult(stored.body, call.terms.format, call.key);
