@@ -189,11 +189,30 @@ describe('a window', () => {
     expect(await rig.names()).toEqual([]);
   });
 
+  it.each([
+    ['this build', () => count('later')],
+    // It adds an entry, and leaves the ledger's score as it is.
+    ['release 0.2.0', () => rig.server.client.zadd(name, (START + 500) * 1000, '9f2c41d07be35a6c18.1')],
+  ])('counts nothing for a large call that has left, after a later call by %s', async (_, later) => {
+    await count('large', 40);
+    await rig.setClock(START + 500);
+    await later();
+    await rig.setClock(START + 1200);
+    expect(await count('last')).toMatchObject({ remaining: 998, resetAfter: 300 });
+  });
+
+  it("still counts a call after Redis's clock has been set back", async () => {
+    await rig.setClock(START + 500);
+    await count('before');
+    await rig.setClock(START);
+    expect((await count('after')).remaining).toBe(998);
+  });
+
   it('keeps its expiry when only its ledger is left', async () => {
     await count('first', 40);
     await rig.setClock(START + 5);
     await count('second', 40);
-    await rig.server.client.zrem(name, 'first', ...range(15).map((unit) => `first+${unit + 2}`));
+    await rig.server.client.zrem(name, '@first', ...range(15).map((unit) => `@first+${unit + 2}`));
     await rig.server.client.expire(name, 3600);
     await ask(rig.sessions[0], 'uncount', request('second', 40));
     expect(await rig.server.client.zcard(name)).toBe(1);

@@ -55,7 +55,9 @@ export function placeholder(text: string, method: DecoratedMethod, routed: Route
     .map((step) => step.trim());
   const head = first.toLowerCase();
   const readsRequest = (path.length > 0 ? ['user', 'request', 'header'] : ['user', 'ip']).includes(head);
-  const reader = readsRequest ? requestReader(text, head, path, method) : argumentReader(head, path, method, routed);
+  const reader = readsRequest
+    ? requestReader(text, head, path, method)
+    : argumentReader(head, path, method, routed);
   if (!reader || path.includes('')) {
     throw new TypeError(
       `nestjs-locked: the placeholder ${text} matches no argument. {param.x}, {query.x}, {body.x} and {payload.x} ` +
@@ -95,12 +97,7 @@ export function valueAt(start: unknown, path: string[]): unknown {
   return path.reduce((value, step) => (value as Record<string, unknown> | null | undefined)?.[step], start);
 }
 
-function requestReader(
-  text: string,
-  head: string,
-  path: string[],
-  method: DecoratedMethod,
-): Reader {
+function requestReader(text: string, head: string, path: string[], method: DecoratedMethod): Reader {
   if (!transportOf(method.handler)) {
     throw new TypeError(
       `nestjs-locked: ${text} reads the request, so it works only on an HTTP route or a GraphQL resolver. ` +

@@ -42,7 +42,9 @@ function refuseWaits(below: readonly Policy[]): void {
   const waiting = below.find(({ name }) => name !== 'RateLimited');
   if (!waiting) return;
   const remedy =
-    waiting.name === 'Paced' ? 'Give `limits` only to the lowest @Paced' : `Move @Paced below @${waiting.name}`;
+    waiting.name === 'Paced'
+      ? 'Give `limits` only to the lowest @Paced'
+      : `Move @Paced below @${waiting.name}`;
   throw new TypeError(
     `nestjs-locked: @Paced with \`limits\` is above @${waiting.name}, where a call could wait after it has been counted, ` +
       `and so exceed the provider's limit. ${remedy}`,
