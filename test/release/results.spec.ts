@@ -107,6 +107,22 @@ scenario(
   },
 );
 
+scenario(
+  'the release runs the work again for a result that has been forgotten',
+  ['single'],
+  async (world) => {
+    const [released, present] = await both(world, 'released', 'present');
+    const pay = ({ locks }, key, payer) => locks.idempotent(key, () => payer);
+    await present.run(pay, world.key, 'first');
+    await present.call('forgetResult', world.key);
+    const answers = [
+      await released.run(pay, world.key, 'second'),
+      await present.run(pay, world.key, 'third'),
+    ];
+    expect(answers).toEqual(['second', 'second']);
+  },
+);
+
 scenario("the release's results are listed and forgotten", ['single'], async (world) => {
   const [post] = await clients(world, 'released');
   const [present] = await both(world, 'present');
@@ -114,6 +130,6 @@ scenario("the release's results are listed and forgotten", ['single'], async (wo
   const key = `pay:${world.key}:whole`;
   const list = async ({ locks, load }, key) =>
     load('node:stream').Readable.from(locks.listResults(key)).toArray();
-  expect(await present.run(list, key)).toMatchObject([{ key }]);
+  expect(await present.run(list, key)).toMatchObject([{ key, status: 201 }]);
   expect([await present.call('forgetResult', key), await present.run(list, key)]).toEqual([true, []]);
 });

@@ -187,6 +187,14 @@ describe('behind ClassSerializerInterceptor', () => {
     expect(logged(/Decimal .*ClassSerializerInterceptor.*`types`/)).toHaveLength(1);
   });
 
+  it('a Decimal and an ObjectId that their marks turn into text give the first answer', async () => {
+    class Invoice {
+      @Type(() => String) total = new Decimal('19.99');
+      @Transform(({ value }) => value.toString()) id = new Types.ObjectId(ID);
+    }
+    expect(await answersFor(() => new Invoice())).toEqual(Array(2).fill(`{"total":"19.99","id":"${ID}"}`));
+  });
+
   it('a Decimal and an ObjectId in `types` give the first answer', async () => {
     const [first, retry] = await answersFor(invoice, {}, [Decimal, Types.ObjectId]);
     expect([first, retry]).toEqual([expect.stringContaining('total'), first]);

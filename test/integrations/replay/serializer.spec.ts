@@ -46,6 +46,12 @@ class Sharing {
 class Harmless {
   @Expose() @Transform(({ value }) => value.trim()) name = 'Ann';
 }
+class Spelling {
+  @Expose() @Transform(({ value }) => String(value)) id = new Types.ObjectId();
+}
+class Printing {
+  @Expose() @Type(() => String) total = new Decimal('19.99');
+}
 
 class Grouped extends Unmarked {
   @Expose({ groups: ['admin'] }) notes = 'late payer';
@@ -58,12 +64,6 @@ class Masking {
 }
 class Converting {
   @Type(() => Number) price = '19.99';
-}
-class Spelling {
-  @Transform(({ value }) => String(value)) id = new Types.ObjectId();
-}
-class Printing {
-  @Type(() => String) total = new Decimal('19.99');
 }
 class Parsing {
   @Transform(({ value }) => value * 100, { toClassOnly: true }) cents = 1999;
@@ -105,14 +105,14 @@ const KEPT = {
   Nesting,
   Sharing,
   Harmless,
+  Spelling,
+  Printing,
 };
 const REFUSED = {
   Grouped,
   Versioned,
   Masking,
   Converting,
-  Spelling,
-  Printing,
   Parsing,
   ReadOnly,
   Narrowing,
@@ -171,7 +171,7 @@ describe.each(Object.entries(REFUSED))('%s', (name, Class) => {
 
   it('gives a retry the first answer under any options, once its classes are in `types`', async () => {
     const value = new Class(7);
-    const replay = await replayOf(value, [Class, Unmarked, Heir, Decimal, Types.ObjectId]);
+    const replay = await replayOf(value, [Class, Unmarked, Heir]);
     expect(answersOf(replay)).toEqual(answersOf(value));
   });
 });

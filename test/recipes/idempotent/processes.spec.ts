@@ -95,7 +95,7 @@ scenario('a runner that was frozen is told, and never overwrites the result', ['
   const runner = await startRunner(world, route);
   runner.pause();
   expect(await b.idempotent(world.key, () => 'second')).toBe('second');
-  const saving = route.when('requests', 'save 86400000');
+  const saving = route.when('requests', 'save ');
   runner.resume();
   await runner.finish();
   expect(await runner.outcome).toBe('LOCK_LOST');

@@ -1,9 +1,9 @@
 // The same answer, or none.
 import { inspect, types } from 'node:util';
-import { serialize } from 'node:v8';
+import v8 from 'node:v8';
 import { ClassSerializerInterceptor, Injectable } from '@nestjs/common';
 import { APP_INTERCEPTOR } from '@nestjs/core';
-import { Exclude, Expose, instanceToPlain, Transform } from 'class-transformer';
+import { Exclude, Expose, instanceToPlain, Transform, Type } from 'class-transformer';
 import Decimal from 'decimal.js';
 import fc from 'fast-check';
 import { IdempotencyMismatchError, Idempotent, MemoryLockStore, ResultNotKeptError } from 'nestjs-locked';
@@ -54,6 +54,9 @@ class Selecting extends Plain {
   toJSON() {
     return { part: this.part };
   }
+}
+class Printing extends Plain {
+  @Type(() => String) total = new Decimal('1.50');
 }
 class Calling extends Plain {
   total = () => 1999;
@@ -179,7 +182,7 @@ describe('for any value', () => {
         return error.message;
       }
     };
-    const classes = [...CLASSES, Computing, Selecting, Calling];
+    const classes = [...CLASSES, Computing, Selecting, Printing, Calling];
     const leaf = fc.oneof(
       fc.jsonValue({ maxDepth: 1 }),
       fc.integer().map((cents) => new Decimal(cents).div(100)),
@@ -379,10 +382,20 @@ it.each([
 describe('on Redis', () => {
   const redis = useRedis();
 
+  it("a result is marked as V8's format 15, which every supported Node reads, where V8 writes 16", async () => {
+    const { locks } = await startContext({ lock: redis.options });
+    const later = jest.spyOn(v8, 'serialize');
+    later.mockImplementation((value) => (later.mockRestore(), v8.serialize(value).fill(16, 1, 2)));
+    await locks.idempotent('key', () => 'paid');
+    expect(jest.isMockFunction(v8.serialize)).toBe(false);
+    const record = await redis.server.client.get('test:~locked:result:key');
+    expect(v8.deserialize(Buffer.from(record.split(' ').at(-1), 'base64'))).toEqual({ value: 'paid' });
+  });
+
   it("a result that a later Node wrote in V8's format 16 is read", async () => {
     const { locks } = await startContext({ lock: redis.options });
     const value = { at: new Date(7), cents: 1999n, raw: Buffer.from('a') };
-    const bytes = serialize({ value });
+    const bytes = v8.serialize({ value });
     bytes[1] = 16;
     const record = `${Date.now() + 60_000} run - ${bytes.toString('base64')}`;
     await redis.server.client.set('test:~locked:result:key', record);

@@ -23,6 +23,7 @@ export interface EarlyAnswer<T> {
 type Remembered = StoredResult | undefined;
 
 type Ending = Omit<CallOutcome, 'status'>;
+/** `'unsure'`: `keepIf` turned the outcome down by a status that was only a guess. */
 type Judgement = 'keep' | 'rerun' | 'unsure';
 
 export class FirstRun<T> {
@@ -83,10 +84,8 @@ export class FirstRun<T> {
 
     const sent = await response(verdict === 'committed');
     const passedOn = call.route?.passedError;
-    return this.remembered(
-      await this.judge(passedOn ? { error: passedOn } : { value }, statusIn(sent)),
-      sent,
-    );
+    const ending = passedOn ? { error: passedOn } : { value };
+    return this.remembered(await this.judge(ending, statusIn(sent)), sent);
   }
 
   private async afterError(error: unknown): Promise<Remembered> {
@@ -96,12 +95,9 @@ export class FirstRun<T> {
     const response = call.route?.responseOfError(flight);
     if (response) this.early.fail(error);
     const sent = (await response) ?? { error };
-    // An interceptor has caught the error and tries again, so no filter will give it another status.
-    const retried = response && flight.abandoned;
-    return this.remembered(
-      await this.judge({ error }, retried ? ownStatus({ error }) : statusIn(sent)),
-      sent,
-    );
+    // If an interceptor has caught the error and tries again, no filter will give it another status.
+    const status = response && flight.abandoned ? ownStatus({ error }) : statusIn(sent);
+    return this.remembered(await this.judge({ error }, status), sent);
   }
 
   /** A lock is lost only once its work has run, and that work may have committed. So it does not run again. */

@@ -90,7 +90,8 @@ export class Copier {
     if (declared && isInstance(instance))
       throw needsType(instance, 'is in a field whose @Type() names another class');
     const marks = readableMarks(instance, declared ?? instance.constructor);
-    const standIn = this.fill(instance, {}, markedFields(instance, shown.fields, marks), declared);
+    const fields = markedFields(instance, shown.fields, marks, (part) => this.entryOf(part) !== undefined);
+    const standIn = this.fill(instance, {}, fields, declared);
 
     const inJson = Object.keys(shown.fields);
     const getters = Object.fromEntries(Object.entries(standIn).filter(([name]) => !inJson.includes(name)));

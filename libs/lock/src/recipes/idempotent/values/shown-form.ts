@@ -43,15 +43,25 @@ export function readableMarks(instance: object, type: object): Marks | undefined
  * Gives the fields that are not excluded, and the exposed getters. A copy keeps `@Exclude()` and a bare `@Expose()`.
  * Nobody knows yet which options a serializer will have, so any other mark must make no difference under any of them.
  */
-export function markedFields(instance: object, shown: object, marks: Marks | undefined): Field[] {
+export function markedFields(
+  instance: object,
+  shown: object,
+  marks: Marks | undefined,
+  isListed: (part: object) => boolean,
+): Field[] {
   const fields = new Map(Object.entries(shown).filter(([, value]) => typeof value !== 'function'));
   if (!marks) return [...fields].map(([name, value]) => ({ name, value }));
   const names = new Set([...fields.keys(), ...marks.exposure.names]);
   return [...names]
     .filter((name) => !marks.isExcluded(name))
     .map((name) => {
-      const value: unknown = fields.has(name) ? fields.get(name) : memberOf(shown, name);
+      let value: unknown = fields.has(name) ? fields.get(name) : memberOf(shown, name);
       const type = marks.typeOf(instance, name);
+      // A `Decimal` or an `ObjectId` is usually marked so that a serializer shows the same text as its JSON does.
+      if (isObject(value) && hasToJson(value) && !isAtom(value) && !isListed(value)) {
+        const marked = serialized(instance, marks, name);
+        if ((type === String ? String(marked) : marked) === value.toJSON()) value = value.toJSON();
+      }
       if (marks.hasOptions(name)) throw needsType(instance, `has options in a decorator on \`${name}\``);
       if (!isOfType(value, type)) throw needsType(instance, `changes \`${name}\` with @Type()`);
       // A serializer reads the instance, and never its `toJSON`.

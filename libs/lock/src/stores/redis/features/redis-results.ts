@@ -80,7 +80,7 @@ export class RedisResults implements ResultStore {
 
   savesAtOnce(key: string, result: StoredResult): boolean {
     const replicaCheck = this.replicaCheckOf(this.context.names.result(key));
-    return replicaCheck?.needed === false && textOf(result).length <= PIECE;
+    return replicaCheck?.needed === false && result.body.length + HEAD_BYTES <= PIECE;
   }
 
   async inspect(key: string): Reply<Answer<ResultInfo | undefined>> {
