@@ -30,20 +30,26 @@ async function leadsTo(target, server) {
   }, 'the address to lead to the new primary');
 }
 
+/** A holder stays on the old primary's connection through a planned failover, and a newcomer asks on the new one. */
+async function failOverBehindHaproxy(world: World, asks: string, lease: number) {
+  const proxy = world.own(await startHaproxy({ asks, downAfter: 60_000 }));
+  const holder = await hold(await world.service(proxy, { ttl: lease }), world.key);
+  await newsSpread();
+
+  const promoted = await proxy.failover();
+  await leadsTo(proxy, promoted);
+  const newcomer = await world.service(proxy, { ttl });
+  const next = follow(newcomer, holder);
+  await lockingOn(world, newcomer, promoted);
+  return { holder, newcomer, next };
+}
+
 for (const asks of ['sentinels', 'servers']) {
   scenario(
     `a holder behind an HAProxy that asks the ${asks} keeps others out through a planned failover`,
     ['single'],
     async (world) => {
-      const proxy = world.own(await startHaproxy({ asks, downAfter: 60_000 }));
-      const holder = await hold(await world.service(proxy, { ttl: 2 * ttl }), world.key);
-      await newsSpread();
-
-      const promoted = await proxy.failover();
-      await leadsTo(proxy, promoted);
-      const newcomer = await world.service(proxy, { ttl });
-      const next = follow(newcomer, holder);
-      await lockingOn(world, newcomer, promoted);
+      const { holder, newcomer, next } = await failOverBehindHaproxy(world, asks, 2 * ttl);
 
       expect(await attempt(newcomer, world.key, { wait: 1000 })).not.toBe('ran');
       await holder.finish();
@@ -56,17 +62,9 @@ scenario(
   'behind HAProxy, a lease too short to outlast a failover lets no second holder in',
   ['single'],
   async (world) => {
-    const proxy = world.own(await startHaproxy({ downAfter: 60_000 }));
-    const holder = await hold(await world.service(proxy, { ttl }), world.key);
-    await newsSpread();
+    const { holder, newcomer, next } = await failOverBehindHaproxy(world, 'sentinels', ttl);
 
-    const promoted = await proxy.failover();
-    await leadsTo(proxy, promoted);
-    const newcomer = await world.service(proxy, { ttl });
-    const next = follow(newcomer, holder);
-    await lockingOn(world, newcomer, promoted);
-
-    // The holder has either moved to the new primary or been told, and is given a whole lease to show which.
+    // The holder either moves to the new primary or is told. Its work goes on until a lease there would have ended.
     await attempt(newcomer, world.key, { wait: 2 * ttl });
     await holder.finish();
     expect(await next).toBe(ALONE);
