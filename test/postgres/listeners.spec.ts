@@ -1,8 +1,10 @@
 // Events that are emitted inside a transaction, whose listeners ask for a key that the transaction has locked.
 import { Injectable, Scope } from '@nestjs/common';
+import { CommandHandler, CqrsModule, EventBus, EventsHandler, ofType, Saga } from '@nestjs/cqrs';
 import { EventEmitter2, EventEmitterModule, OnEvent } from '@nestjs/event-emitter';
-import { Locked, LockBusyError } from 'nestjs-locked';
-import { failureOf, gate, logged } from '../nest/harness';
+import { Locked } from 'nestjs-locked';
+import { map, Observable } from 'rxjs';
+import { eventually, gate, logged } from '../nest/harness';
 import { WAIT_AT_COMMIT } from './support/database';
 import { stackNames, useServers } from './support/harness';
 
@@ -49,6 +51,13 @@ describe.each(stackNames)('with %s', (name) => {
 
     @Injectable({ scope: Scope.REQUEST })
     class ScopedFees {
+      constructor(private readonly fees: Fees) {}
+
+      @OnEvent('is request-scoped and calls a locked method')
+      async plain(id: number) {
+        await this.fees.reentrant(id);
+      }
+
       @OnEvent('is request-scoped')
       @Locked('wallet:{0}')
       async locked(id: number) {
@@ -75,6 +84,7 @@ describe.each(stackNames)('with %s', (name) => {
     'starts on the next turn',
     'awaits another event',
     'is request-scoped',
+    'is request-scoped and calls a locked method',
   ])('a listener that %s', (event) => {
     it.each(['emit', 'emitAsync'])('waits for the commit if %s is not awaited', async (emit) => {
       const { locks, events, id, key, debits, charge, charged } = await startListeners(separately);
@@ -96,7 +106,7 @@ describe.each(stackNames)('with %s', (name) => {
         await locks.withLock(key, () => db.debit(id));
         await events.emitAsync(event, id);
       });
-      expect([await debits(), logged(/waits for|without waiting/)]).toEqual([2, []]);
+      expect([await debits(), logged(/without waiting/)]).toEqual([2, []]);
     });
   });
 
@@ -123,26 +133,130 @@ describe.each(stackNames)('with %s', (name) => {
     expect(work).toHaveBeenCalledTimes(2);
   });
 
-  it('a listener that is awaited in a way that does not show ends in 409, and the log says what to change', async () => {
-    @Injectable()
-    class Fees {
-      @OnEvent('debited', { suppressErrors: false })
-      @Locked('wallet:{0}', { wait: 200 })
-      async charge(id: number) {
-        await db.debit(id);
+  it('a listener that its transaction awaits only later joins the lock after a second', async () => {
+    const { locks, events, id, key, debits } = await startListeners(db.debit);
+    await db.transaction(async () => {
+      await locks.withLock(key, () => db.debit(id));
+      const handled = events.emitAsync('has the lock', id);
+      await aWhile();
+      await handled;
+    });
+    expect(await debits()).toBe(2);
+  });
+
+  it('a listener that nobody can await does not join after a second', async () => {
+    const { locks, events, id, key, charge, charged } = await startListeners(separately);
+    await db.transaction(async () => {
+      await locks.withLock(key, () => {});
+      events.emit('has the lock', id);
+      await db.query('SELECT pg_sleep(1.2)');
+      expect(charge).not.toHaveBeenCalled();
+    });
+    await charged;
+  });
+
+  it('a listener that the transaction calls by hand joins the lock', async () => {
+    const { locks, fees, id, key, debits } = await startListeners(db.debit);
+    await db.transaction(async () => {
+      await locks.withLock(key, () => db.debit(id));
+      await fees.locked(id);
+      await fees.plain(id);
+    });
+    expect(await debits()).toBe(3);
+  });
+
+  it("a listener's reentrant call queues for its emitter's lock, which may have more to write", async () => {
+    const { locks, events, id, key, charge, charged } = await startListeners(separately);
+    await locks.withLock(key, async () => {
+      events.emit('calls a locked method', id);
+      await aWhile();
+      expect(charge).not.toHaveBeenCalled();
+    });
+    await charged;
+  });
+
+  describe('a listener with two keys', () => {
+    async function startBoth() {
+      const done = gate();
+      const work = jest.fn(done.open);
+      @Injectable()
+      class Fees {
+        @OnEvent('debited')
+        @Locked(['a', 'b'])
+        async both() {
+          work();
+        }
+      }
+      const started = await start({ imports: [EventEmitterModule.forRoot()], providers: [Fees] });
+      return { ...started, emit: () => started.app.get(EventEmitter2).emit('debited'), work, done };
+    }
+
+    it('takes neither while it waits for the commit', async () => {
+      const { locks, emit, done } = await startBoth();
+      await db.transaction(async () => {
+        await locks.withLock('b', () => {});
+        emit();
+        await aWhile();
+        expect((await locks.inspect('a')).holders).toEqual([]);
+      });
+      await done;
+    });
+
+    it('does not join the second if the transaction takes it meanwhile', async () => {
+      const { locks, emit, work, done } = await startBoth();
+      const first = await locks.acquire('a');
+      await db.transaction(async () => {
+        emit();
+        await aWhile();
+        await locks.withLock('b', () => {});
+        await first.release();
+        await aWhile();
+        expect(work).not.toHaveBeenCalled();
+      });
+      await done;
+    });
+  });
+
+  it("@nestjs/cqrs's event handlers and sagas wait for the commit", async () => {
+    class Debited {
+      constructor(readonly id: number) {}
+    }
+    class ChargeFee extends Debited {}
+    const charge = jest.fn(separately);
+
+    @EventsHandler(Debited)
+    class Handler {
+      @Locked('wallet:{0.id}')
+      async handle({ id }: Debited) {
+        await charge(id);
       }
     }
-    const { app, locks, id, key } = await start({
-      imports: [EventEmitterModule.forRoot()],
-      providers: [Fees],
+    @CommandHandler(ChargeFee)
+    class Command {
+      @Locked('wallet:{0.id}')
+      async execute({ id }: ChargeFee) {
+        await charge(id);
+      }
+    }
+    class Sagas {
+      @Saga()
+      fee = (events: Observable<unknown>) =>
+        events.pipe(
+          ofType(Debited),
+          map(({ id }) => new ChargeFee(id)),
+        );
+    }
+    const { app, locks, id, key, debits } = await start({
+      imports: [CqrsModule.forRoot()],
+      providers: [Handler, Command, Sagas],
     });
     await db.transaction(async () => {
       await locks.withLock(key, () => db.debit(id));
-      const handled = app.get(EventEmitter2).emitAsync('debited', id);
-      const relayed = new Promise((resolve, reject) => handled.then((all) => resolve(all)).catch(reject));
-      expect(await failureOf(relayed)).toBeInstanceOf(LockBusyError);
+      await app.get(EventBus).publishAll([new Debited(id)]);
+      await aWhile();
+      expect(charge).not.toHaveBeenCalled();
     });
-    expect(logged(/Fees.charge waits .*await events.emitAsync/)).toHaveLength(1);
+    await eventually(async () => expect(await debits()).toBe(3));
   });
 
   it('the log names a call that has joined a lock, if the transaction ends without it', async () => {

@@ -49,7 +49,8 @@ export class LockCall {
 
   takeKeys(): Promise<Entry | Entry[]> {
     const { keys } = this.request;
-    return keys.length > 1 ? this.takeAll() : this.take(keys[0]);
+    const take = (): Promise<Entry | Entry[]> => (keys.length > 1 ? this.takeAll() : this.take(keys[0]));
+    return this.own.mayRunBeside(keys) ? this.own.outwait(keys, this.deadline).then(take) : take();
   }
 
   /** Checks the leases a last time. The work must start before any other code runs. */
@@ -133,7 +134,10 @@ export class LockCall {
     while (entries.length < sorted.length) {
       if (joins || this.table.queues.has(sorted[entries.length])) width = 1;
       const end = entries.length + width;
-      await this.takeNext(sorted.slice(entries.length, end), entries);
+      const next = sorted.slice(entries.length, end);
+      // A transaction may have taken one of them during the wait for an earlier key.
+      if (entries.length > 0 && this.own.mayRunBeside(next)) await this.own.outwait(next, this.deadline);
+      await this.takeNext(next, entries);
       width = entries.length < end ? 1 : width * 8;
     }
     if (!request.settings.renew) await this.restartLeases();

@@ -1,8 +1,8 @@
 // What a call's own chain and transactions hold already, and whether the call may join that.
 import { setImmediate } from 'node:timers/promises';
 import type { ClaimTable } from './claim-table.js';
-import { Alarm } from './clock.js';
-import { unwaitingEmitter } from './emitter.js';
+import type { Deadline } from './deadline.js';
+import { currentEmitter } from './emitter.js';
 import { LockBusyError } from './errors.js';
 import { HeldLock } from './held-lock.js';
 import type { LockRequest } from './lock-request.js';
@@ -14,7 +14,7 @@ export class OwnLocks {
   /** The transactions that the call is inside, and those of them that keep its lock. */
   readonly transactions: readonly Transaction[];
   readonly keptBy: readonly Transaction[];
-  private readonly chain: HeldLock[];
+  private chain: HeldLock[];
 
   constructor(
     private readonly table: ClaimTable,
@@ -44,6 +44,33 @@ export class OwnLocks {
     return limit === 1 || limit === Infinity;
   }
 
+  /** Whether the call must `outwait` before it takes any key. */
+  mayRunBeside(keys: readonly string[]): boolean {
+    const isInherited =
+      this.transactions.length > 0 || (this.chain.length > 0 && currentEmitter() !== undefined);
+    return isInherited && keys.some((key) => this.joins(key));
+  }
+
+  /** A call must not join the lock of code that goes on without waiting for it. This waits for such code to commit. */
+  async outwait(keys: readonly string[], deadline: Deadline): Promise<void> {
+    // typeorm-transactional leaves the async context before it commits, and queries then go to another connection.
+    await setImmediate();
+    const inside = this.table.transactions.open();
+    const committing = this.transactions.filter((each) => !inside.includes(each));
+    await this.waitFor(committing, Infinity, deadline);
+
+    const emitter = await currentEmitter();
+    if (!emitter || emitter.joinsFrom === 0) return;
+    const { locks, transactions, joinsFrom } = emitter;
+    const emitterHas = (key: string): boolean => {
+      const own = this.entryOf(key);
+      if (own) return locks.some((lock) => lock.entryOf(key) === own);
+      return this.table.sharedClaims.find(transactions, key).length > 0;
+    };
+    if (keys.some(emitterHas)) await this.waitFor(transactions, joinsFrom, deadline);
+    if (joinsFrom === Infinity) this.chain = this.chain.filter((lock) => !locks.includes(lock));
+  }
+
   joinOr(claim: () => Promise<Entry>, key: string, joiner: Joiner): Promise<Entry> {
     if (this.transactions.length > 0) return this.joinInTransaction(claim, key, joiner);
     return this.joinable(key)?.reenter(joiner) ?? claim();
@@ -51,7 +78,6 @@ export class OwnLocks {
 
   private async joinInTransaction(claim: () => Promise<Entry>, key: string, joiner: Joiner): Promise<Entry> {
     const { sharedClaims } = this.table;
-    if (this.joins(key)) await this.waitFor(await this.unwaitingTransactions(key), key, joiner);
     // A call from inside the work on this key follows `reentrant`, also in a transaction.
     if (this.entryOf(key)) return this.joinable(key)?.reenter(joiner) ?? claim();
     const over = new Set<SharedClaim>();
@@ -65,31 +91,12 @@ export class OwnLocks {
     }
   }
 
-  /** The transactions that have `key` and will commit without waiting for this call, which must not join them. */
-  private async unwaitingTransactions(key: string): Promise<Transaction[]> {
-    // typeorm-transactional leaves the async context before it commits, and queries then go to another connection.
-    await setImmediate();
-    const inside = this.table.transactions.open();
-    const committing = this.transactions.filter((each) => !inside.includes(each));
-    const { locks = [], transactions = [] } = (await unwaitingEmitter()) ?? {};
-    const own = this.entryOf(key);
-    const emitterHasKey = own
-      ? locks.some((lock) => lock.entryOf(key) === own)
-      : this.table.sharedClaims.find(transactions, key).length > 0;
-    return stillOpen(emitterHasKey ? [...committing, ...transactions] : committing);
-  }
-
-  private async waitFor(transactions: Transaction[], key: string, joiner: Joiner): Promise<void> {
-    if (transactions.length === 0) return;
-    const { label, settings } = this.request;
-    // A transaction may await this call in a way that does not show. Neither then goes on until `wait` has passed.
-    const message =
-      `${label} waits for "${key}" until the transaction that emitted its event has ended. ` +
-      'If that transaction is waiting for the listener, write `await events.emitAsync(…)` in it';
-    const warn = (): void => this.table.log.write('warn', 'deadlock', message);
-    const warning = new Alarm(warn).in(Math.min(settings.ttl, settings.wait / 2));
-    const haveEnded = await inTime(allEnded(transactions), joiner).finally(() => warning.clear());
-    if (!haveEnded) throw new LockBusyError(key, settings.ttl);
+  /** Waits for the transactions to end, at most `until` then. Throws if the call's `wait` ends first. */
+  private async waitFor(all: readonly Transaction[], until: number, deadline: Deadline): Promise<void> {
+    const transactions = stillOpen(all);
+    const waitEnd = Math.min(until, deadline.waitEnd);
+    if (transactions.length === 0 || (await inTime(allEnded(transactions), { deadline, waitEnd }))) return;
+    if (waitEnd === deadline.waitEnd) throw new LockBusyError(deadline.key, this.request.settings.ttl);
   }
 
   /** The innermost entry that the call's chain has on `key`. */

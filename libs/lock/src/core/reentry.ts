@@ -131,7 +131,10 @@ export class Entry {
 }
 
 /** Gives whether `promise`, which never rejects, settled before the joiner's wait ended. Throws if it is cancelled. */
-export async function inTime(promise: Promise<unknown>, { deadline, waitEnd }: Joiner): Promise<boolean> {
+export async function inTime(
+  promise: Promise<unknown>,
+  { deadline, waitEnd }: Pick<Joiner, 'deadline' | 'waitEnd'>,
+): Promise<boolean> {
   const timer = new Sleeper();
   const timeUp = timer.until(waitEnd).then(() => false);
   try {

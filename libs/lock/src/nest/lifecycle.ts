@@ -81,7 +81,7 @@ export class LockLifecycle
       // Again, since a tracing package may have wrapped a method meanwhile.
       addEntries(prototype);
       if (classPolicies(prototype).length > 0) bind(instance, this.manager);
-      if (this.manager !== MOCKED) addListenerEntries(this.manager, instance);
+      if (this.manager !== MOCKED) addListenerEntries(this.manager, prototype);
     }
   }
 

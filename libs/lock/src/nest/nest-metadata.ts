@@ -166,12 +166,16 @@ export function isQueueProcessor(type: object): boolean {
 
 /** It has `@OnEvent` or `@EventPattern`. */
 export function handlesEvents(handler: object): boolean {
-  return read('messageKind', handler) === EVENT_PATTERN;
+  return hasOnEvent(handler) || read('messageKind', handler) === EVENT_PATTERN;
 }
 
-/** It has `@OnEvent`, or is the method of an `@EventsHandler` from @nestjs/cqrs. */
-export function isEventListener(type: object, name: string | symbol, handler: object): boolean {
-  return Boolean(read('eventListener', handler) ?? (name === 'handle' && read('cqrsEvents', type)));
+export function hasOnEvent(handler: object): boolean {
+  return read('eventListener', handler) !== undefined;
+}
+
+/** It has `@EventsHandler` from @nestjs/cqrs. */
+export function isEventsHandler(type: object): boolean {
+  return read('cqrsEvents', type) !== undefined;
 }
 
 /** It handles a microservice's or a WebSocket's messages, and so may answer with several values. */

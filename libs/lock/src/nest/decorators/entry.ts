@@ -2,11 +2,18 @@
 // Only there is it certain which request a call belongs to, and only from there can their commit be seen.
 import { MetadataScanner } from '@nestjs/core';
 import type { LockManager } from '../../core/lock-manager.js';
-import { isEventListener, isOnlyHttpRoute, keepOwnArguments, transportOf } from '../nest-metadata.js';
+import { hasOnEvent, isOnlyHttpRoute, keepOwnArguments, transportOf } from '../nest-metadata.js';
 import { interceptorEntry } from '../request/lock.interceptor.js';
 import { routeEntry } from '../request/route-entry.js';
 import { runListener } from '../transactions/listeners.js';
-import { classPolicies, type DecoratedMethod, type Method, methodOf, policiesBelow } from './policy.js';
+import {
+  classPolicies,
+  declarer,
+  type DecoratedMethod,
+  type Method,
+  methodOf,
+  policiesBelow,
+} from './policy.js';
 import { defineMethod, standIn, wrap, wrapperOf } from './wrapper.js';
 
 /** For a class and those that it extends. Call it when every decorator has been applied, before Nest reads its routes. */
@@ -28,17 +35,21 @@ export function addEntrySoon(method: DecoratedMethod): void {
   });
 }
 
-/** For the listeners that have no decorator of ours, since they may call a service that has one. */
-export function addListenerEntries(manager: LockManager, instance: object): void {
-  const prototype = Object.getPrototypeOf(instance) as object | null;
+/** The application of the listeners that have no decorator of ours, and so are given none. */
+const listenerManagers = new WeakMap<Method, LockManager>();
+
+/** Such a listener may still call a locked method. Its class gets the entry, since it may be request-scoped. */
+export function addListenerEntries(manager: LockManager, prototype: object | null): void {
   for (const name of new MetadataScanner().getAllMethodNames(prototype)) {
     const handler = methodOf(prototype!, name);
-    if (!handler || !isEventListener(instance.constructor, name, handler)) continue;
-    if (wrapperOf(handler)?.listens || Object.hasOwn(instance, name)) continue;
-    const listener: Method = function (...args) {
-      return runListener(manager, () => methodOf(prototype!, name)!.apply(this, args));
-    };
-    defineMethod(instance, name, standIn(handler, listener));
+    if (!handler || !hasOnEvent(handler) || policiesBelow(handler, prototype!, name).length > 0) continue;
+    const entry: Method = listenerManagers.has(handler)
+      ? handler
+      : standIn(handler, function (...args) {
+          return runListener(listenerManagers.get(entry), () => handler.apply(this, args));
+        });
+    listenerManagers.set(entry, manager);
+    defineMethod(declarer(prototype!, name), name, entry);
   }
 }
 
@@ -49,7 +60,7 @@ function addEntry(prototype: object, name: string | symbol): void {
   const wrapper = wrapperOf(handler) ?? wrapperOf(wrap(handler, policies, []))!;
   if (wrapper.entry) return;
   if (wrapper.self !== handler && !defineMethod(prototype, name, wrapper.self)) return;
-  wrapper.listens = !transportOf(handler) && isEventListener(prototype.constructor, name, handler);
+  wrapper.listens = !transportOf(handler) && hasOnEvent(handler);
   wrapper.entry = isOnlyHttpRoute(handler)
     ? routeEntry(prototype, name, policies[0])
     : interceptorEntry(wrapper.self);

@@ -3,7 +3,7 @@ import { LockError } from '../../core/errors.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { describe } from '../../core/log.js';
 import type { HostedMethod } from '../decorators/policy.js';
-import { handlesEvents, isEventListener, isGateway } from '../nest-metadata.js';
+import { handlesEvents, isEventsHandler, isGateway } from '../nest-metadata.js';
 import { isQueueWorker } from './queue-worker.js';
 
 const LISTENER_WAIT = 10 * 60_000;
@@ -17,7 +17,7 @@ interface Client {
 
 export function isListener(method: HostedMethod): boolean {
   const { handler, host, name } = method;
-  return handlesEvents(handler) || isEventListener(host, name, handler) || isGatewayHook(method);
+  return handlesEvents(handler) || (name === 'handle' && isEventsHandler(host)) || isGatewayHook(method);
 }
 
 /** The `wait` of a decorator that sets none. */

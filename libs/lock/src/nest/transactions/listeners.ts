@@ -1,29 +1,53 @@
-// Tells a listener that its transaction awaits, which may join that transaction's locks, from one that must wait for
-// the commit (see core/emitter.ts).
+// Tells a listener that its emitter awaits, which may join the emitter's locks, from one that must queue for them
+// (see core/emitter.ts).
 import { setImmediate } from 'node:timers/promises';
-import { listenTo } from '../../core/emitter.js';
+import { now } from '../../core/clock.js';
+import { type Emitter, listenTo } from '../../core/emitter.js';
 import type { LockManager } from '../../core/lock-manager.js';
 
-/**
- * `emitAsync` waits for its listeners in `Promise.all`, and a frame below that is a caller that awaits `emitAsync`.
- * Only the async stack trace shows this. Where it shows nothing, the listener waits for the commit, which is safe.
- */
-const AWAITED = /Promise\.all \(index \d+\)\n/;
+/** How long a listener waits for the commit if it may be awaited unseen, as after `return events.emitAsync()`. */
+const WAIT_IN_DOUBT = 1000;
 
-export function runListener(manager: LockManager | undefined, listen: () => unknown): unknown {
-  const transactions = manager?.transactions.open();
-  if (!manager || !transactions?.length) return listen();
-  let tell!: (awaited: boolean) => void;
-  const isAwaited = new Promise<boolean>((resolve) => (tell = resolve));
-  const result = listenTo({ transactions, locks: manager.heldLocks() }, isAwaited, listen);
-  if (result instanceof Promise) return tellIfAwaited(result, tell);
-  tell(false);
-  return result;
+/** The `EventBus` of @nestjs/cqrs. Its handlers and sagas start inside its publisher's `publish`. */
+export interface EventBus {
+  publisher: { publish(...args: unknown[]): unknown };
+  registerSagas: unknown;
 }
 
-async function tellIfAwaited(result: Promise<unknown>, tell: (awaited: boolean) => void): Promise<unknown> {
+export function watchEventBus(manager: LockManager, bus: EventBus): void {
+  const { publisher } = bus;
+  // Any other sends its events out of the process, and they come back in a context of their own.
+  if (publisher.constructor.name !== 'DefaultPubSub') return;
+  const publish = (...args: unknown[]): unknown => runListener(manager, () => publisher.publish(...args));
+  bus.publisher = Object.assign(Object.create(publisher) as object, { publish });
+}
+
+export function runListener(manager: LockManager | undefined, listen: () => unknown): unknown {
+  const transactions = manager?.transactions.open() ?? [];
+  const locks = manager?.heldLocks() ?? [];
+  if (transactions.length + locks.length === 0) return listen();
+  let tell!: (joinsFrom: number) => void;
+  const emitter = new Promise<Emitter>((resolve) => {
+    tell = (joinsFrom) => resolve({ transactions, locks, joinsFrom });
+  });
+  let result: unknown;
+  try {
+    result = listenTo(emitter, listen);
+    return result instanceof Promise ? tellWhenToJoin(result, tell) : result;
+  } finally {
+    if (!(result instanceof Promise)) tell(Infinity);
+  }
+}
+
+/** Only the async stack trace shows who awaits a promise. Its last frame is the outermost function that does. */
+async function tellWhenToJoin(result: Promise<unknown>, tell: (joinsFrom: number) => void): Promise<unknown> {
   // By the next turn, the emitter has begun to wait, if it ever does.
   const hasEnded = await Promise.race([Promise.allSettled([result]), setImmediate(false)]);
-  tell(!hasEnded && AWAITED.test(new Error().stack ?? ''));
+  const [, , ...frames] = new Error().stack?.split('\n') ?? [];
+  const last = frames.at(-1);
+  // `emit` drops what Nest's wrapper around the listener returns.
+  if (hasEnded || last?.match(/wrapFunctionInTryCatchBlocks|event-subscribers\.loader/)) tell(Infinity);
+  // `emitAsync` ends in `Promise.all`.
+  else tell(!last || last.includes('Promise.all') ? now() + WAIT_IN_DOUBT : 0);
   return result;
 }

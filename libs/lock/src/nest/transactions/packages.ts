@@ -1,10 +1,11 @@
-// Finds @nestjs-cls/transactional and MikroORM among the application's providers. They are known by their shape, so
+// Finds @nestjs-cls/transactional, MikroORM and @nestjs/cqrs among the application's providers. They are known by their shape, so
 // they need not be installed, and it does not matter how they were loaded.
 import type { LockManager } from '../../core/lock-manager.js';
 import { type TransactionHost, watchTransactionHost } from './cls.js';
+import { type EventBus, watchEventBus } from './listeners.js';
 import { type EntityManager, watchMikroOrm } from './mikro-orm.js';
 
-/** Hosts and ORMs. The providers can be looked through more than once. */
+/** Hosts, ORMs and buses. The providers can be looked through more than once. */
 const watched = new WeakMap<object, LockManager>();
 
 export function watchTransactions(manager: LockManager, instances: object[]): void {
@@ -13,6 +14,8 @@ export function watchTransactions(manager: LockManager, instances: object[]): vo
   for (const instance of instances) {
     if (has<TransactionHost>(instance, 'withTransaction', 'isTransactionActive') && isNew(instance))
       watchTransactionHost(manager, instance);
+    if (has<EventBus>(instance, 'publisher', 'registerSagas') && isNew(instance))
+      watchEventBus(manager, instance);
     const em: unknown = Object.getOwnPropertyDescriptor(instance, 'em')?.value ?? instance;
     if (has<EntityManager>(em, 'getEventManager', 'getTransactionContext') && isNew(em.getEventManager()))
       watchMikroOrm(manager, em);
