@@ -276,16 +276,24 @@ describe.each(stackNames)('with %s', (name) => {
 
   if (!name.startsWith('typeorm-transactional')) return;
 
-  it("a call that is the transaction's last, and is not awaited, does not read during the COMMIT", async () => {
+  it('a call that has joined the lock, and is not awaited, does not read during the COMMIT', async () => {
     const { locks, id, key, debits } = await start();
+    const [joined, committing] = [gate(), gate()];
+    const debitLater = async () => {
+      joined.open();
+      await committing;
+      await db.debit(id);
+    };
     let background: Promise<unknown>, committed: Promise<unknown>;
     await servers.database.withBarrier(async (reached) => {
       committed = db.transaction(async () => {
         await db.query(WAIT_AT_COMMIT);
         await locks.withLock(key, () => db.debit(id));
-        background = locks.withLock(key, () => separately(id));
+        background = locks.withLock(key, debitLater);
+        await joined;
       });
       await reached(1);
+      committing.open();
       await aWhile();
     });
     await Promise.all([committed, background]);

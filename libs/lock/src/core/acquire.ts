@@ -50,7 +50,7 @@ export class LockCall {
   takeKeys(): Promise<Entry | Entry[]> {
     const { keys } = this.request;
     const take = (): Promise<Entry | Entry[]> => (keys.length > 1 ? this.takeAll() : this.take(keys[0]));
-    return this.own.mayRunBeside(keys) ? this.own.outwait(keys, this.deadline).then(take) : take();
+    return this.own.mayJoinEmitter(keys) ? this.own.waitForEmitter(keys, this.deadline).then(take) : take();
   }
 
   /** Checks the leases a last time. The work must start before any other code runs. */
@@ -136,7 +136,8 @@ export class LockCall {
       const end = entries.length + width;
       const next = sorted.slice(entries.length, end);
       // A transaction may have taken one of them during the wait for an earlier key.
-      if (entries.length > 0 && this.own.mayRunBeside(next)) await this.own.outwait(next, this.deadline);
+      if (entries.length > 0 && this.own.mayJoinEmitter(next))
+        await this.own.waitForEmitter(next, this.deadline);
       await this.takeNext(next, entries);
       width = entries.length < end ? 1 : width * 8;
     }

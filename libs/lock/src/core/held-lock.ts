@@ -114,6 +114,11 @@ export class HeldLock implements Lock, LossListener {
     return this.#loss;
   }
 
+  /** The transactions that were open around its call, and that keep it. */
+  get keptBy(): readonly Transaction[] {
+    return this.#keptBy;
+  }
+
   entryOf(key: string): Entry | undefined {
     return this.#entries[this.#keys.indexOf(key)];
   }

@@ -1,6 +1,6 @@
 // What a call's own chain and transactions hold already, and whether the call may join that.
-import { setImmediate } from 'node:timers/promises';
 import type { ClaimTable } from './claim-table.js';
+import { now } from './clock.js';
 import type { Deadline } from './deadline.js';
 import { currentEmitter } from './emitter.js';
 import { LockBusyError } from './errors.js';
@@ -44,30 +44,23 @@ export class OwnLocks {
     return limit === 1 || limit === Infinity;
   }
 
-  /** Whether the call must `outwait` before it takes any key. */
-  mayRunBeside(keys: readonly string[]): boolean {
-    const isInherited =
-      this.transactions.length > 0 || (this.chain.length > 0 && currentEmitter() !== undefined);
-    return isInherited && keys.some((key) => this.joins(key));
+  /** Whether the call is a listener's, and must `waitForEmitter` before it takes one of `keys`. */
+  mayJoinEmitter(keys: readonly string[]): boolean {
+    return currentEmitter() !== undefined && keys.some((key) => this.joins(key));
   }
 
-  /** A call must not join the lock of code that goes on without waiting for it. This waits for such code to commit. */
-  async outwait(keys: readonly string[], deadline: Deadline): Promise<void> {
-    // typeorm-transactional leaves the async context before it commits, and queries then go to another connection.
-    await setImmediate();
-    const inside = this.table.transactions.open();
-    const committing = this.transactions.filter((each) => !inside.includes(each));
-    await this.waitFor(committing, Infinity, deadline);
-
-    const emitter = await currentEmitter();
-    if (!emitter || emitter.joinsFrom === 0) return;
-    const { locks, transactions, joinsFrom } = emitter;
+  async waitForEmitter(keys: readonly string[], deadline: Deadline): Promise<void> {
+    const { locks, transactions, joinsFrom } = await currentEmitter()!;
     const emitterHas = (key: string): boolean => {
       const own = this.entryOf(key);
       if (own) return locks.some((lock) => lock.entryOf(key) === own);
       return this.table.sharedClaims.find(transactions, key).length > 0;
     };
-    if (keys.some(emitterHas)) await this.waitFor(transactions, joinsFrom, deadline);
+    if (joinsFrom > now() && keys.some(emitterHas) && stillOpen(transactions).length > 0) {
+      const waitEnd = Math.min(joinsFrom, deadline.waitEnd);
+      const haveEnded = await inTime(allEnded(transactions), { deadline, waitEnd });
+      if (!haveEnded && waitEnd < joinsFrom) throw new LockBusyError(deadline.key, this.request.settings.ttl);
+    }
     if (joinsFrom === Infinity) this.chain = this.chain.filter((lock) => !locks.includes(lock));
   }
 
@@ -89,14 +82,6 @@ export class OwnLocks {
       if (entry?.inUse) return entry.reenter(joiner);
       over.add(shared);
     }
-  }
-
-  /** Waits for the transactions to end, at most `until` then. Throws if the call's `wait` ends first. */
-  private async waitFor(all: readonly Transaction[], until: number, deadline: Deadline): Promise<void> {
-    const transactions = stillOpen(all);
-    const waitEnd = Math.min(until, deadline.waitEnd);
-    if (transactions.length === 0 || (await inTime(allEnded(transactions), { deadline, waitEnd }))) return;
-    if (waitEnd === deadline.waitEnd) throw new LockBusyError(deadline.key, this.request.settings.ttl);
   }
 
   /** The innermost entry that the call's chain has on `key`. */

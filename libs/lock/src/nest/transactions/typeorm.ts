@@ -21,6 +21,7 @@ interface Storage {
 }
 
 interface EntityManager {
+  readonly connection: { readonly subscribers: object[] };
   readonly queryRunner?: { readonly isTransactionActive: boolean; readonly isReleased: boolean };
 }
 
@@ -28,10 +29,28 @@ const transactions = new WeakMap<EntityManager, Transaction>();
 
 export function watchTypeorm(manager: LockManager): void {
   const storage: Storage | undefined = typeormTransactionalStorage();
-  if (storage)
-    manager.transactions.addSource(() =>
-      storage.driver?.store ? openTransactions(layersOf(storage.driver.store)) : [],
-    );
+  if (!storage) return;
+  const subscriber = commitGuard(manager);
+  manager.transactions.addSource(() => {
+    const store = storage.driver?.store;
+    return store ? openTransactions(layersOf(store), subscriber) : [];
+  });
+}
+
+/**
+ * The package takes a transaction out of the context before it commits. Locked work that it has not awaited would then
+ * read the old rows through another connection. This TypeORM subscriber holds such queries back until the commit.
+ */
+function commitGuard(manager: LockManager): object {
+  const committing = new WeakSet<Transaction>();
+  return {
+    beforeQuery(event: { query: string; manager: EntityManager }): unknown {
+      const own = transactions.get(event.manager);
+      if (own && event.query === 'COMMIT') committing.add(own);
+      const around = manager.heldLocks().flatMap(({ keptBy }) => keptBy);
+      return around.find((each) => each !== own && committing.has(each))?.ended;
+    },
+  };
 }
 
 /** Outermost first. */
@@ -43,17 +62,20 @@ function layersOf(store: Store): Layer[] {
   return layers;
 }
 
-function openTransactions(layers: Layer[]): Transaction[] {
+function openTransactions(layers: Layer[], subscriber: object): Transaction[] {
   const open = new Set<Transaction>();
   const sources = new Set<string>();
   for (const layer of layers) {
     for (const [name, value] of layer) {
       if (!name.startsWith(MANAGER) || !isOpen(value as EntityManager | null)) continue;
-      const transaction = transactionOf(value as EntityManager, layer.get(HOOKS) as EventEmitter);
+      const entityManager = value as EntityManager;
+      const transaction = transactionOf(entityManager, layer.get(HOOKS) as EventEmitter);
       // The package has no savepoints, so a second transaction on one data source has its own connection.
       if (!open.has(transaction)) transaction.separate = sources.has(name);
       open.add(transaction);
       sources.add(name);
+      const { subscribers } = entityManager.connection;
+      if (!subscribers.includes(subscriber)) subscribers.push(subscriber);
     }
   }
   return [...open];
