@@ -69,7 +69,7 @@ describe.each(platforms)('an @Sse route on %s', (platform) => {
     });
   });
 
-  it("behind an interceptor, a refusal that follows Nest's head has its status, and the headers of CORS", async () => {
+  it("behind an interceptor, a refusal that follows Nest's head has its status, and the headers set so far", async () => {
     @Controller()
     class Feed {
       @Sse()
@@ -79,13 +79,13 @@ describe.each(platforms)('an @Sse route on %s', (platform) => {
         return NEVER;
       }
     }
-    const setup = (app) => app.enableCors({ origin: true });
+    const canActivate = (context) => Boolean(context.getArgByIndex(1).header('x-request-id', '7'));
+    const setup = (app) => app.useGlobalGuards({ canActivate });
     const { http, locks } = await startApp({ platform, controllers: [Feed], setup });
     const held = await locks.acquire('feed');
-    const request = http.get('/').set('Origin', 'http://shop');
-    const { status, body, headers } = await send(request).finally(() => held.release());
+    const { status, body, headers } = await send(http.get('/')).finally(() => held.release());
     expect([status, body.code, complaints()]).toEqual([409, 'LOCK_BUSY', []]);
-    expect(headers['access-control-allow-origin']).toBe('http://shop');
+    expect(headers['x-request-id']).toBe('7');
   });
 
   it('behind an interceptor, frees the lock of a client that leaves before the first event', async () => {

@@ -54,7 +54,7 @@ export class HeldHead {
     return name === 'write' || this.raw;
   }
 
-  /** Nest takes its head for sent, and so calls no exception filter. That head has Fastify's headers, as for CORS. */
+  /** Nest takes its head for sent, and so calls no exception filter. Only that head has Fastify's headers. */
   private sendRefusal(refusal: HttpException): void {
     const headers = this.calls.find(([name]) => name === 'writeHead')?.[1][1] as
       OutgoingHttpHeaders | undefined;
