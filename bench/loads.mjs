@@ -66,7 +66,7 @@ const cold = {
   name: 'cold-delay',
   title: `One caller in a new process, after ${COLD_CALLS} calls${where.delay}`,
   cold: true,
-  pairs: 7,
+  pairs: 3,
   rounds: 3,
   async round(setting) {
     await setting.redis.delayed(false);

@@ -1,16 +1,17 @@
 // Runs one load. A load has `entries` (contenders, sizes or events), a `worker` to start `processes` times
 // for each, a `round` that measures one entry once, and the `columns` of its table. It may name `totals`, the
 // columns that are summed over the rounds, and give `ratios`. One with no peers has `alone`, which labels its entries.
-// One that is `cold` gets new processes for each round. `pairs` is how often it is compared with an earlier build.
+// One that is `cold` gets new processes for each round. `pairs` replaces PAIRS, and 0 leaves an earlier build out.
 import { callAll, startWorker } from './child.mjs';
 import { EARLIER, OURS } from './contenders.mjs';
 import { profiled } from './profile.mjs';
 
 /**
- * Two builds differ by less than a shared host's speed does from one second to the next. So they are also run in many
- * pairs of short rounds, the one straight after the other.
+ * Two builds differ by less than a shared host's speed does from one second to the next. So they are also run in pairs
+ * of short rounds, the one straight after the other. Each set of pairs has new processes, because V8 now and then decides
+ * to put a call's short-lived objects in its old generation, and that process stays much slower for good.
  */
-const [PAIRS, PAIR_SECONDS] = [21, 0.2];
+const [SETS, PAIRS, PAIR_SECONDS] = [3, 7, 0.2];
 
 /** Gives each entry's rounds, with the settings that they were measured under. */
 export async function measure(load, entries, redis, flags) {
@@ -41,20 +42,33 @@ export async function measure(load, entries, redis, flags) {
     return results;
   }
 
-  try {
-    if (!load.cold) await Promise.all(teams.map(start));
+  async function startWarm(players) {
+    if (load.cold) return;
+    await Promise.all(players.map(start));
     // With the delay, a warm-up would have too few calls for Node to compile anything.
     await redis.delayed?.(false);
-    for (const team of load.cold ? [] : teams)
+    for (const team of players)
       await play(team, { seconds: Math.min(load.warmUp, 3 * (flags.seconds ?? Infinity)), warming: true });
     await redis.delayed?.(true);
+  }
 
+  async function compare(builds) {
+    const pairs = [];
+    for (let set = 0; set < SETS; set++) {
+      if (set > 0) await startWarm(builds);
+      pairs.push(...(await takeTurns(builds, load.pairs ?? PAIRS, PAIR_SECONDS)));
+    }
+    return pairs;
+  }
+
+  try {
+    await startWarm(teams);
     const results = await takeTurns(teams, rounds, seconds);
     for (const [index, team] of teams.entries()) team.rounds = results.map((round) => round[index]);
 
     const ours = load.alone ? teams.at(-1) : teams.find(({ entry }) => entry === OURS);
     const earlier = teams.find(({ entry }) => entry === EARLIER);
-    if (ours && earlier) earlier.pairs = await takeTurns([ours, earlier], load.pairs ?? PAIRS, PAIR_SECONDS);
+    if (ours && earlier) earlier.pairs = await compare([ours, earlier]);
 
     // Rounds of its own, since the profiler slows what it watches.
     if (flags.profile && ours) {
