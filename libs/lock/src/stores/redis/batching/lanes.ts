@@ -2,8 +2,11 @@
 // Each kind of operation therefore has only so much on its way, and the rest waits here, where others can pass it.
 import type { Operation, Pending } from './operation.js';
 
-/** Keeps one script call short, and lets Redis work on one batch while Node builds the next. */
-const BATCH_MAX = 64;
+/**
+ * A batch takes up to half of the operations that are under way, within these bounds, so that Redis works on one half
+ * while Node handles the other. Smaller batches are answered several at once, and Redis then waits for Node.
+ */
+const [BATCH_LEAST, BATCH_MOST] = [64, 128];
 /** The most that one batch sends. Its reply is the only sign that those bytes got through, so it must come soon. */
 export const BATCH_BYTES = 32 * 1024;
 
@@ -55,11 +58,12 @@ export class Lanes {
   /** Takes the next batch, which is empty if nothing may be sent. What is not `wanted` is dropped. */
   take(upkeepOnly: boolean, wanted: (pending: Pending) => boolean): Pending[] {
     const batch: Pending[] = [];
+    const size = Math.min(Math.max((this.waiting + this.inFlight) / 2, BATCH_LEAST), BATCH_MOST);
     let bytes = 0;
     for (const { waiting, budget, asksNew } of this.inOrder) {
       if (waiting.length === 0 || (upkeepOnly && asksNew)) continue;
       let taken = 0;
-      for (; taken < waiting.length && batch.length < BATCH_MAX && budget.left > 0; taken++) {
+      for (; taken < waiting.length && batch.length < size && budget.left > 0; taken++) {
         const { operation } = waiting[taken];
         if (batch.length > 0 && bytes + operation.id.length > BATCH_BYTES) break;
         if (!wanted(waiting[taken])) continue;
