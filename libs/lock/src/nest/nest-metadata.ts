@@ -12,6 +12,7 @@ const KEYS = {
   interceptors: '__interceptors__',
   queueProcessor: 'bullmq:processor_metadata',
   eventStream: '__sse__',
+  template: '__renderTemplate__',
   messagePattern: 'microservices:pattern',
   messageKind: 'microservices:handler_type',
   eventListener: 'EVENT_LISTENER_METADATA',
@@ -149,6 +150,10 @@ export function requestMethod(handler: object): RequestMethod | undefined {
 
 export function httpCode(handler: object): number | undefined {
   return read('httpCode', handler);
+}
+
+export function rendersTemplate(handler: object): boolean {
+  return Boolean(read('template', handler));
 }
 
 export function isEventStream(handler: object): boolean {

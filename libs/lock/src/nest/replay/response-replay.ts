@@ -8,7 +8,7 @@ import { A_STREAM, FAILED_LATER, type KeptResult } from '../../recipes/idempoten
 import { isAnyStream } from '../../recipes/idempotent/values/shapes.js';
 import type { DecoratedMethod } from '../decorators/policy.js';
 import { returnsOf } from '../decorators/return-value.js';
-import { answersItself, nextIndex } from '../nest-metadata.js';
+import { answersItself, nextIndex, rendersTemplate } from '../nest-metadata.js';
 import type { HttpCall } from '../request/http-call.js';
 import { type Recording, ResponseRecorder } from './response-recorder.js';
 import { substituteResponse } from './substitute-response.js';
@@ -23,12 +23,18 @@ interface RouteShape {
   readonly nextAt: number | undefined;
   /** It returns an Observable, from which Nest unsubscribes when the client leaves. */
   readonly observable: boolean;
+  /** It has `@Render()`. */
+  readonly renders: boolean;
 }
 
 export function routeShape(method: DecoratedMethod): RouteShape {
   const { prototype, name } = method;
-  const observable = returnsOf(method) === 'stream';
-  return { ownResponse: answersItself(prototype, name), nextAt: nextIndex(prototype, name), observable };
+  return {
+    ownResponse: answersItself(prototype, name),
+    nextAt: nextIndex(prototype, name),
+    observable: returnsOf(method) === 'stream',
+    renders: rendersTemplate(method.handler),
+  };
 }
 
 export class RecordedRoute implements Route<unknown> {
@@ -63,7 +69,7 @@ export class RecordedRoute implements Route<unknown> {
     if ('response' in replay) {
       substituteResponse(raw, replay.response);
       // The template of @Render would fail on the stored body. Express calls it `render`, and Fastify `view`.
-      Object.assign(response, { render: send, view: send });
+      if (this.shape.renders) Object.assign(response, { render: send, view: send });
     }
     return this.shape.ownResponse ? send() : undefined;
   }
