@@ -43,6 +43,11 @@ describe.each(stackNames)('with %s', (name) => {
         await this.reentrant(id);
       }
 
+      @OnEvent('has a transaction')
+      async emitter(work: () => Promise<unknown>) {
+        await work();
+      }
+
       @OnEvent('awaits another event')
       async relay(id: number) {
         await this.events.emitAsync('has the lock', id);
@@ -153,6 +158,16 @@ describe.each(stackNames)('with %s', (name) => {
       expect(charge).not.toHaveBeenCalled();
     });
     await charged;
+  });
+
+  it('a listener joins the lock of an emitter that awaits it, although nobody awaits that emitter', async () => {
+    const { locks, events, id, key, debits } = await startListeners(db.debit);
+    const debit = async () => {
+      await locks.withLock(key, () => db.debit(id));
+      await events.emitAsync('has the lock', id);
+    };
+    events.emit('has a transaction', () => db.transaction(debit));
+    await eventually(async () => expect(await debits()).toBe(2));
   });
 
   it('a listener that the transaction calls by hand joins the lock', async () => {

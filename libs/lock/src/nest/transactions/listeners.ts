@@ -8,6 +8,9 @@ import type { LockManager } from '../../core/lock-manager.js';
 /** How long a listener waits for the commit if it may be awaited unseen, as after `return events.emitAsync()`. */
 const WAIT_IN_DOUBT = 1000;
 
+/** The frame through which @nestjs/event-emitter calls every listener. */
+const NESTS_WRAPPER = /wrapFunctionInTryCatchBlocks|event-subscribers\.loader/;
+
 /** The `EventBus` of @nestjs/cqrs. Its handlers and sagas start inside its publisher's `publish`. */
 export interface EventBus {
   publisher: { publish(...args: unknown[]): unknown };
@@ -39,15 +42,14 @@ export function runListener(manager: LockManager | undefined, listen: () => unkn
   }
 }
 
-/** Only the async stack trace shows who awaits a promise. Its last frame is the outermost function that does. */
+/** Only the async stack trace shows which functions await a promise. */
 async function tellWhenToJoin(result: Promise<unknown>, tell: (joinsFrom: number) => void): Promise<unknown> {
   // By the next turn, the emitter has begun to wait, if it ever does.
   const hasEnded = await Promise.race([Promise.allSettled([result]), setImmediate(false)]);
   const [, , ...frames] = new Error().stack?.split('\n') ?? [];
-  const last = frames.at(-1);
-  // `emit` drops what Nest's wrapper around the listener returns.
-  if (hasEnded || last?.match(/wrapFunctionInTryCatchBlocks|event-subscribers\.loader/)) tell(Infinity);
-  // `emitAsync` ends in `Promise.all`.
-  else tell(!last || last.includes('Promise.all') ? now() + WAIT_IN_DOUBT : 0);
+  const callers = frames.filter((frame) => !NESTS_WRAPPER.test(frame));
+  // `emit` drops what Nest's wrapper returns, and `emitAsync` gives it to `Promise.all`.
+  if (hasEnded || (callers.length === 0 && frames.length > 0)) tell(Infinity);
+  else tell(callers.every((frame) => frame.includes('Promise.all')) ? now() + WAIT_IN_DOUBT : 0);
   return result;
 }
