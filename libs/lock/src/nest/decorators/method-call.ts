@@ -55,9 +55,11 @@ export function callMethod(layer: Layer, instance: object, arrival: Arrival): un
       return new MethodCall(manager, layer, instance, arrival).pass();
     return layer.inner.apply(instance, arrival.args);
   }
+  const returns = returnsOf(layer.method);
   // Nest awaits a promise before it sends an event stream's headers, so a refusal can still reach the filters.
-  const awaited = layer.entry && arrival.incoming?.http && isEventStream(layer.method.handler);
-  return deliver(awaited ? 'promise' : returnsOf(layer.method), (subscription) => {
+  const awaited =
+    returns !== 'promise' && layer.entry && arrival.incoming?.http && isEventStream(layer.method.handler);
+  return deliver(awaited ? 'promise' : returns, (subscription) => {
     if (!manager) return Promise.reject(noManager(instance, layer.method.label));
     const run = (): Promise<unknown> =>
       new MethodCall(manager, layer, instance, arrival, subscription).run(policies);
