@@ -5,8 +5,8 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { Logger } from '@nestjs/common';
 import { Redis } from 'ioredis';
 import { prepare } from '../scripts/setup.mjs';
-import { startProxy } from '../test/support/proxy.js';
-import { startRedis } from '../test/support/servers.js';
+import { startProxy } from '../test/support/network/proxy.js';
+import { startRedis } from '../test/support/servers/index.js';
 import { labelOf, openLocks, OURS } from './contenders.mjs';
 
 const require = createRequire(import.meta.url);

@@ -3,8 +3,8 @@
 import { randomBytes } from 'node:crypto';
 import { createRequire } from 'node:module';
 import { prepare } from '../scripts/setup.mjs';
-import { startProxy } from '../test/support/proxy.js';
-import { startRedis } from '../test/support/servers.js';
+import { startProxy } from '../test/support/network/proxy.js';
+import { startRedis } from '../test/support/servers/index.js';
 import { now, sleep } from '../test/support/wait.js';
 import { table } from './markdown.mjs';
 

@@ -1,6 +1,6 @@
 // The servers that a load runs against, and what they say that it cost them.
 import { Redis } from 'ioredis';
-import { startCluster, startRedis, startReplicated } from '../test/support/servers.js';
+import { startCluster, startRedis, startReplicated } from '../test/support/servers/index.js';
 import { startWorker } from './child.mjs';
 import { median, quantile, sum } from './stats.mjs';
 

@@ -1,7 +1,7 @@
 // One instance under steady load, with its defaults, which notes what an outage costs its callers.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Logger } from '@nestjs/common';
-import { toModuleOptions } from '../../test/support/servers.js';
+import { toModuleOptions } from '../../test/support/servers/index.js';
 import { ourLibrary } from '../contenders.mjs';
 import { serve } from './serve.mjs';
 

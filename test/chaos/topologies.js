@@ -1,7 +1,7 @@
 // The topologies behind one face: `primaryOf(redisKey)` gives the server that decides on a key, and
 // `recovered()` resolves when the topology could stand the next fault.
-const { startHaproxy } = require('../support/haproxy');
-const { startEnterprise } = require('../support/providers');
+const { startHaproxy } = require('../support/servers/haproxy');
+const { startEnterprise } = require('../support/servers/providers');
 const {
   follow,
   startCluster,

@@ -2,7 +2,7 @@ import { hostname } from 'node:os';
 import { Injectable } from '@nestjs/common';
 import { Locked } from 'nestjs-locked';
 import { afterTest, eventually, failureOf, gate, startContext, useRedis } from '../nest/harness';
-import { host, reservePort } from '../support/ports';
+import { host, reservePort } from '../support/network/ports';
 import { startCluster, startQuorum, startSentinel, toModuleOptions } from '../support/servers';
 import { run } from '../recovery/command-line';
 

@@ -1,8 +1,8 @@
 import { hostname } from 'node:os';
 import { hold, scenario, until } from '../faults/harness';
 import { TOPOLOGIES, withoutFailover } from '../recovery/losses';
-import { host } from '../support/ports';
-import { startProxy } from '../support/proxy';
+import { host } from '../support/network/ports';
+import { startProxy } from '../support/network/proxy';
 import { addressOf, commandLine } from '../recovery/command-line';
 import { at, doctor, starts } from './doctor';
 

@@ -1,5 +1,5 @@
 import { afterTest, eventually, startContext, useRedis } from '../nest/harness';
-import { startProxy } from '../support/proxy';
+import { startProxy } from '../support/network/proxy';
 import { launch, main } from '../recovery/command-line';
 
 const redis = useRedis();

@@ -1,6 +1,6 @@
 import { Logger } from '@nestjs/common';
 import { type LockModuleOptions, LockService, MemoryLockStore } from 'nestjs-locked';
-import { isAvailable, PROVIDERS } from '../support/providers';
+import { isAvailable, PROVIDERS } from '../support/servers/providers';
 import { startCluster, startQuorum, startRedis, startSentinel, toModuleOptions } from '../support/servers';
 
 const topologies = {

@@ -1,7 +1,7 @@
 const { execFileSync, spawn } = require('node:child_process');
 const path = require('node:path');
 const { afterExit } = require('../support/orphans');
-const { reservePort } = require('../support/ports');
+const { reservePort } = require('../support/network/ports');
 
 const checkout = path.join(__dirname, '../..');
 

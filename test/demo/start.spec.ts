@@ -2,7 +2,7 @@ import { mkdtempSync, rmSync, writeFileSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import request from 'supertest';
-import { reservePort } from '../support/ports';
+import { reservePort } from '../support/network/ports';
 import { startRedis } from '../support/servers';
 import { until } from '../support/wait';
 import { descendantsOf, freeze, instanceAt, npmStart, redisOf, survivorsOf } from './npm-start';

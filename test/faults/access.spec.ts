@@ -3,7 +3,7 @@ import { execFile } from 'node:child_process';
 import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { inspect, promisify } from 'node:util';
-import { host, reservePort } from '../support/ports';
+import { host, reservePort } from '../support/network/ports';
 import { holdThroughLoss } from './data-loss';
 import { ALONE, attempt, EVERYWHERE, follow, hold, scenario, sleep, timed, until } from './harness';
 

@@ -4,8 +4,8 @@ import { subscribe } from 'node:diagnostics_channel';
 import { monitorEventLoopDelay } from 'node:perf_hooks';
 import { Lock, LockService } from 'nestjs-locked';
 import { startInstance } from '../support/instance';
-import { isAvailable, PROVIDERS } from '../support/providers';
-import { startProxy } from '../support/proxy';
+import { isAvailable, PROVIDERS } from '../support/servers/providers';
+import { startProxy } from '../support/network/proxy';
 import * as servers from '../support/servers';
 import { now, sleep, until } from '../support/wait';
 

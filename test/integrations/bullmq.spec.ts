@@ -4,8 +4,8 @@ import { applyDecorators } from '@nestjs/common';
 import { Job, Queue } from 'bullmq';
 import { Idempotent, Locked, LockUnavailableError, RateLimited } from 'nestjs-locked';
 import { afterTest, eventually, failureOf, gate, logged, startContext, useRedis } from '../nest/harness';
-import { host } from '../support/ports';
-import { startProxy } from '../support/proxy';
+import { host } from '../support/network/ports';
+import { startProxy } from '../support/network/proxy';
 import { startRedis } from '../support/servers';
 
 const redis = useRedis();

@@ -7,7 +7,7 @@ import { GrpcMethod, Transport } from '@nestjs/microservices';
 import { Locked, LockService, RateLimited } from 'nestjs-locked';
 import { Observable, of } from 'rxjs';
 import { afterTest, complaints, logger, moduleOf } from '../nest/harness';
-import { host, reservePort } from '../support/ports';
+import { host, reservePort } from '../support/network/ports';
 
 const protoPath = join(__dirname, 'orders.proto');
 

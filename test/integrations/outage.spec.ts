@@ -12,7 +12,7 @@ import {
   startContext,
   useRedis,
 } from '../nest/harness';
-import { startProxy } from '../support/proxy';
+import { startProxy } from '../support/network/proxy';
 import { startRedis } from '../support/servers';
 
 const redis = useRedis();

@@ -18,7 +18,7 @@ import {
   startApp,
   useRedis,
 } from '../nest/harness';
-import { host, reservePort } from '../support/ports';
+import { host, reservePort } from '../support/network/ports';
 
 const redis = useRedis();
 const busy = { code: 'LOCK_BUSY', message: 'Failed to acquire lock', retryAfter: expect.any(Number) };

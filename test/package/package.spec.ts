@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import { LockService } from 'nestjs-locked';
 import request from 'supertest';
 import { storedResults } from '../nest/replay/helpers';
-import { startProxy } from '../support/proxy';
+import { startProxy } from '../support/network/proxy';
 import { startCluster, startRedis } from '../support/servers';
 import { until } from '../support/wait';
 import { createProject, gitUrl, pack, root, run, scratchFolder, startApp, tool } from './projects';

@@ -5,7 +5,7 @@ import { Idempotent, IdempotentOptions, Locked, LockService } from 'nestjs-locke
 import { concatMap, from, lastValueFrom } from 'rxjs';
 import { Retryable } from 'typescript-retry-decorator';
 import { afterTest, complaints, eventually, failureOf, gate, logged, send } from '../nest/harness';
-import { startProxy } from '../support/proxy';
+import { startProxy } from '../support/network/proxy';
 import { stack } from '../support/stack';
 import { FAIL_AT_COMMIT } from './support/database';
 import { rollBack, stackNames, useServers } from './support/harness';

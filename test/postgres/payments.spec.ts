@@ -10,7 +10,7 @@ import ts from 'typescript';
 import { gate, range } from '../contract/helpers';
 import { blocksOf, fileNameOf, root } from '../docs/examples';
 import { until, World } from '../faults/harness';
-import { startPostgres } from '../support/postgres';
+import { startPostgres } from '../support/servers/postgres';
 
 const page = readFileSync(join(root, 'docs/payments.md'), 'utf8');
 const compilerOptions = {

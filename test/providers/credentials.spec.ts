@@ -2,7 +2,7 @@
 import { inspect } from 'node:util';
 import { ALONE, attempt, follow, hold, scenario, until, World } from '../faults/harness';
 import { TOPOLOGIES, withoutFailover } from '../recovery/losses';
-import { host } from '../support/ports';
+import { host } from '../support/network/ports';
 
 /** Servers that let nobody in without a password, and the options that reach them but have none for them. */
 async function guarded(world: World) {

@@ -1,6 +1,6 @@
 import { scenario } from '../faults/harness';
 import { doctor, starts } from '../cli/doctor';
-import { SCRIPTS } from '../support/gateway';
+import { SCRIPTS } from '../support/network/gateway';
 import { RENTED } from './kinds';
 
 const TRAITS = {

@@ -1,9 +1,9 @@
 // What cannot pass by itself fails start-up, with its cause and its fix.
 import { readFileSync } from 'node:fs';
 import { attempt, PATIENT, scenario } from '../faults/harness';
-import { SCRIPTS } from '../support/gateway';
-import { host } from '../support/ports';
-import { serveTls } from '../support/tls';
+import { SCRIPTS } from '../support/network/gateway';
+import { host } from '../support/network/ports';
+import { serveTls } from '../support/servers/tls';
 
 const POLICY = /maxmemory-policy[^]*allowEviction/;
 

@@ -1,7 +1,7 @@
 // Recovery on the oldest and the newest Redis. Redis 6.0 saves and replicates scripts, so they show it nothing.
 import { ALONE, follow, hold, scenario, SLACK, timed, World } from '../faults/harness';
 import { failOver, keptOut, lag, SHORT_PAUSE } from '../recovery/losses';
-import { isAvailable } from '../support/providers';
+import { isAvailable } from '../support/servers/providers';
 
 async function expectRecovery(world: World, topology, prepare: () => unknown, lose: () => unknown) {
   const { a, b, routeA } = await world.pair(topology, { ttl: 15_000 });

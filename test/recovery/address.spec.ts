@@ -1,9 +1,9 @@
 // One address, behind which the server changes.
 import { Redis } from 'ioredis';
 import { ALONE, attempt, contend, follow, hold, PATIENT, scenario, until, World } from '../faults/harness';
-import { startHaproxy } from '../support/haproxy';
-import { host } from '../support/ports';
-import { startProxy } from '../support/proxy';
+import { startHaproxy } from '../support/servers/haproxy';
+import { host } from '../support/network/ports';
+import { startProxy } from '../support/network/proxy';
 import { follow as replicate, startRedis, startRoute } from '../support/servers';
 import { newsSpread } from './losses';
 

@@ -1,6 +1,6 @@
 import { hold, scenario, sleep, until, World } from '../faults/harness';
 import { startRoute } from '../support/servers';
-import { serveTls } from '../support/tls';
+import { serveTls } from '../support/servers/tls';
 import { addressOf, commandLine } from './command-line';
 import { FIRST_CONTACT, TOPOLOGIES, withoutFailover } from './losses';
 

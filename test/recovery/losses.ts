@@ -2,7 +2,7 @@
 import { Test } from '@nestjs/testing';
 import { LockHealthIndicator, LockModule, LockService } from 'nestjs-locked';
 import { attempt, type Kind, PATIENT, SLACK, sleep, timed, until, World } from '../faults/harness';
-import { startProxy } from '../support/proxy';
+import { startProxy } from '../support/network/proxy';
 import { startRoute, synced, toModuleOptions } from '../support/servers';
 
 export const TOPOLOGIES: Kind[] = ['single', 'sentinel', 'cluster', 'quorum'];

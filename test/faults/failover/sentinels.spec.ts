@@ -1,7 +1,7 @@
 // Sentinels as Kubernetes runs them: replaced by new ones at new addresses, and known by host name.
 import { describe } from '../../../libs/lock/src/core/log';
 import { doctor } from '../../cli/doctor';
-import { host } from '../../support/ports';
+import { host } from '../../support/network/ports';
 import { follow, startRedis, startReplicated } from '../../support/servers';
 import { attempt, hold, scenario, sleep, TTL, until, World } from '../harness';
 

@@ -2,7 +2,7 @@
 import { once } from 'node:events';
 import { createServer } from 'node:http';
 import { Provider } from '../../recipes/limits/provider';
-import { host } from '../../support/ports';
+import { host } from '../../support/network/ports';
 import { scenario } from '../harness';
 
 function prepare(context, url: string, terms) {

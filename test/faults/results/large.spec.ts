@@ -1,7 +1,7 @@
 // Large results on a link that is slow, but works.
 import { randomBytes } from 'node:crypto';
 import { DEFAULTS, gate, range } from '../../support/deployment';
-import { startProxy } from '../../support/proxy';
+import { startProxy } from '../../support/network/proxy';
 import { attempt, hold, outcome, until, World } from '../harness';
 
 const KB = 1000;

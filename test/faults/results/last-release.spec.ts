@@ -1,6 +1,6 @@
 // Results that travel in pieces, in a rolling deploy.
 import { start } from '../../release/builds';
-import { startProxy } from '../../support/proxy';
+import { startProxy } from '../../support/network/proxy';
 import { scenario, until } from '../harness';
 
 function pay({ locks }, key: string, letter: string, wait = 30_000) {

@@ -1,7 +1,7 @@
 // A first run waits for a replica, and keeps its lock until one has its result. That must be one that can answer.
 import { LockService } from 'nestjs-locked';
 import { doctor } from '../../cli/doctor';
-import { host } from '../../support/ports';
+import { host } from '../../support/network/ports';
 import { scenario, until, World } from '../harness';
 
 const CALM = { downAfter: 60_000, nodeTimeout: 60_000 };

@@ -2,8 +2,8 @@
 import { Controller, Param, Post } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
 import { Idempotent, Locked, LockModule, LockService, RateLimited } from 'nestjs-locked';
-import { isAvailable } from '../../support/providers';
-import { roundTripCounter } from '../../support/round-trips';
+import { isAvailable } from '../../support/servers/providers';
+import { roundTripCounter } from '../../support/network/round-trips';
 import { Kind, ownRoute, range, World } from '../../support/deployment';
 import { toModuleOptions } from '../../support/servers';
 

@@ -4,7 +4,7 @@ import { Job, Queue } from 'bullmq';
 import { Locked } from 'nestjs-locked';
 import { Memoize } from 'typescript-memoize';
 import { complaints, eventually, startContext, useRedis } from '../../nest/harness';
-import { host } from '../../support/ports';
+import { host } from '../../support/network/ports';
 import { placements, retry, stack, wrappers } from './packages';
 
 const redis = useRedis();

@@ -5,7 +5,7 @@ import { Controller, MessageEvent, Sse, UseInterceptors } from '@nestjs/common';
 import { Locked, LockService, RateLimited } from 'nestjs-locked';
 import { from, map, NEVER, Observable, of } from 'rxjs';
 import { afterTest, complaints, eventually, platforms, send, startApp, useRedis } from '../../nest/harness';
-import { startProxy } from '../../support/proxy';
+import { startProxy } from '../../support/network/proxy';
 
 const redis = useRedis();
 const logging = { intercept: (_, next) => next.handle() };

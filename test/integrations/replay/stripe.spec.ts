@@ -14,8 +14,8 @@ import {
 import { IdempotencyMismatchError, Idempotent } from 'nestjs-locked';
 import Stripe from 'stripe';
 import { afterTest, complaints, failureOf, platforms, startApp, useRedis } from '../../nest/harness';
-import { host } from '../../support/ports';
-import { startProxy } from '../../support/proxy';
+import { host } from '../../support/network/ports';
+import { startProxy } from '../../support/network/proxy';
 
 const redis = useRedis();
 

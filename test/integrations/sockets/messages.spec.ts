@@ -6,7 +6,7 @@ import { ClientProxyFactory, EventPattern, MessagePattern, Transport } from '@ne
 import { Locked, LockService, MemoryLockStore } from 'nestjs-locked';
 import { concatMap, lastValueFrom } from 'rxjs';
 import { afterTest, AppSpec, eventually, failureOf, logger, moduleOf, startApp } from '../../nest/harness';
-import { host, reservePort } from '../../support/ports';
+import { host, reservePort } from '../../support/network/ports';
 
 async function startMicroservice(spec: AppSpec) {
   const { port, release } = await reservePort();

@@ -4,7 +4,7 @@ import request from 'supertest';
 import { until, World } from '../../faults/harness';
 import { eventually } from '../../nest/harness';
 import { startInstance } from '../../support/instance';
-import { host } from '../../support/ports';
+import { host } from '../../support/network/ports';
 import { soon } from '../../support/ticks';
 
 const world = new World('single');

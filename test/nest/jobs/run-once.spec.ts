@@ -2,7 +2,7 @@ import { Injectable, Module } from '@nestjs/common';
 import { Cron, Interval, ScheduleModule, SchedulerRegistry } from '@nestjs/schedule';
 import { Locked, LockService, LockUnavailableError, RunOnce } from 'nestjs-locked';
 import { defer, lastValueFrom, Observable, throwError } from 'rxjs';
-import { startProxy } from '../../support/proxy';
+import { startProxy } from '../../support/network/proxy';
 import { afterTest, complaints, eventually, failureOf, gate, logged, startContext } from '../harness';
 import { cronJobs, everySecond, fire, fireEverywhere, redis, skips, startFleet, Yearly } from './fleet';
 

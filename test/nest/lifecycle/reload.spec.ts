@@ -1,7 +1,7 @@
 // `nest start --watch` sends SIGTERM and starts the next process at once, on the same port.
 import request from 'supertest';
 import { startInstance } from '../../support/instance';
-import { host, reservePort } from '../../support/ports';
+import { host, reservePort } from '../../support/network/ports';
 import { PLATFORMS, scenario, until } from '../../support/deployment';
 
 /** An application whose locked work goes on until `finish()`. */

@@ -3,7 +3,7 @@ import { Controller, Get } from '@nestjs/common';
 import { Test } from '@nestjs/testing';
 import { Locked, LockModule } from 'nestjs-locked';
 import request from 'supertest';
-import { startProxy } from '../../support/proxy';
+import { startProxy } from '../../support/network/proxy';
 import { startRedis } from '../../support/servers';
 
 it('work that shutdown drained is answered, even under forceCloseConnections', async () => {

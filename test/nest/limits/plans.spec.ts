@@ -3,7 +3,7 @@ import { Controller, Get, Injectable, Req, UseGuards } from '@nestjs/common';
 import { APP_GUARD } from '@nestjs/core';
 import { Locked, LockService, RateLimited, SkipRateLimit } from 'nestjs-locked';
 import { range } from '../../contract/helpers';
-import { startProxy } from '../../support/proxy';
+import { startProxy } from '../../support/network/proxy';
 import { afterTest, eventually, gate, platforms, startApp, startContext, useRedis } from '../harness';
 
 const redis = useRedis();

@@ -25,7 +25,7 @@ import compression from 'compression';
 import { Idempotent, Locked } from 'nestjs-locked';
 import { from, map } from 'rxjs';
 import { afterTest, complaints, eventually, gate, platforms, send, startApp, useRedis } from '../harness';
-import { startProxy } from '../../support/proxy';
+import { startProxy } from '../../support/network/proxy';
 import { storedResults } from './helpers';
 import { during, holdWork, REPLAYED, runs, startApi, work, workStarted } from './work';
 

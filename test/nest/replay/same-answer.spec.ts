@@ -5,7 +5,7 @@ import { NestFactory } from '@nestjs/core';
 import { ClientProxyFactory, MessagePattern, Payload, Transport } from '@nestjs/microservices';
 import { Idempotent } from 'nestjs-locked';
 import { defer, lastValueFrom, map, Observable, of, toArray } from 'rxjs';
-import { host, reservePort } from '../../support/ports';
+import { host, reservePort } from '../../support/network/ports';
 import { afterTest, complaints, logger, moduleOf, platforms, send, useRedis } from '../harness';
 import { signIn } from './helpers';
 import { holdWork, runs, startApi, work, workStarted } from './work';

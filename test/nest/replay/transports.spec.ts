@@ -27,7 +27,7 @@ import {
   startContext,
   useRedis,
 } from '../harness';
-import { host, reservePort } from '../../support/ports';
+import { host, reservePort } from '../../support/network/ports';
 import { signIn, storedResults } from './helpers';
 
 const redis = useRedis();

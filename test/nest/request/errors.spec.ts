@@ -1,6 +1,6 @@
 import { ArgumentsHost, Catch, Controller, Get, Injectable, Param, UseFilters } from '@nestjs/common';
 import { LockBusyError, Locked, LockError, LockService, RateLimited } from 'nestjs-locked';
-import { startProxy } from '../../support/proxy';
+import { startProxy } from '../../support/network/proxy';
 import { afterTest, eventually, logged, platforms, startApp, useRedis } from '../harness';
 
 const redis = useRedis({ password: 'secret-password' });

@@ -27,7 +27,7 @@ import { io } from 'socket.io-client';
 import { around } from '../around';
 import { afterTest, eventually, failureOf, gate, logger, moduleOf } from '../harness';
 import { AppSpec, startApp, startContext, useRedis } from '../harness';
-import { host, reservePort } from '../../support/ports';
+import { host, reservePort } from '../../support/network/ports';
 import { storedResults } from '../replay/helpers';
 
 const redis = useRedis();

@@ -3,7 +3,7 @@ import { delimiter, join } from 'node:path';
 import { Redis } from 'ioredis';
 import { type Browser, chromium, type Page } from 'playwright-core';
 import { npmStart } from '../../demo/npm-start';
-import { reservePort } from '../../support/ports';
+import { reservePort } from '../../support/network/ports';
 
 /** The running demo, and the present test's tab. */
 export class DemoPage {

@@ -1,6 +1,6 @@
 import { Pool } from 'pg';
 import { until, World } from '../../faults/harness';
-import { startPostgres } from '../../support/postgres';
+import { startPostgres } from '../../support/servers/postgres';
 
 const SCHEMA = `
   CREATE TABLE wallets (id serial PRIMARY KEY, balance integer NOT NULL);

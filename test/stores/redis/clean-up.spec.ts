@@ -1,5 +1,5 @@
 import { attempt, range, scenario, until } from '../../support/deployment';
-import { startProxy } from '../../support/proxy';
+import { startProxy } from '../../support/network/proxy';
 
 const INDEX = 'lock:~locked:index';
 const BACKLOG = 8000;

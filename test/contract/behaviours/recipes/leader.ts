@@ -1,6 +1,6 @@
 import { LockLostError } from 'nestjs-locked';
-import { expectGrowing, FREE, freed, gate, now, sleep, told, until } from '../helpers';
-import { logOf, onAll } from '../stores';
+import { expectGrowing, FREE, freed, gate, now, sleep, told, until } from '../../helpers';
+import { logOf, onAll } from '../../stores';
 
 describe('lead', () => {
   onAll('one leads at a time, and `stop` hands over when its work has ended', async ({ a, b, key }) => {

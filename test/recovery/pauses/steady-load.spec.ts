@@ -1,6 +1,6 @@
 // Routine maintenance, as an application on default settings sees it.
-import { hold, outcome, scenario, sleep, until, World } from '../faults/harness';
-import { application } from './losses';
+import { hold, outcome, scenario, sleep, until, World } from '../../faults/harness';
+import { application } from '../losses';
 
 async function expectUnnoticed(world: World, maintain: (topology) => Promise<unknown>) {
   const topology = await world.start({ downAfter: 60_000, nodeTimeout: 60_000 });

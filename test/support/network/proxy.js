@@ -1,6 +1,6 @@
 const net = require('node:net');
 const { host, Listener } = require('./ports');
-const { now } = require('./wait');
+const { now } = require('../wait');
 
 const both = ['requests', 'replies'];
 

@@ -2,10 +2,10 @@ const { spawn } = require('node:child_process');
 const fs = require('node:fs');
 const path = require('node:path');
 const { Redis } = require('ioredis');
-const { supervise } = require('./orphans');
-const { host, reservePort } = require('./ports');
+const { supervise } = require('../orphans');
+const { host, reservePort } = require('../network/ports');
 const { startSentinel } = require('./sentinel');
-const { until } = require('./wait');
+const { until } = require('../wait');
 
 /** A server is up if most Sentinels name it. `use_backend` decides only for new connections, and closes no old one. */
 function followingSentinels({ servers, sentinels, lockOptions }, port) {

@@ -1,7 +1,7 @@
-const { host } = require('./ports');
+const { host } = require('../network/ports');
 const { startRedis } = require('./redis-server');
 const { natMap, startReplicated, stopAll, times } = require('./replication');
-const { until } = require('./wait');
+const { until } = require('../wait');
 
 const name = 'locks';
 

@@ -1,7 +1,7 @@
 const { execFile } = require('node:child_process');
 const { join } = require('node:path');
 const { promisify } = require('node:util');
-const { host, reservePort } = require('./ports');
+const { host, reservePort } = require('../network/ports');
 
 /** Restarts a server with a second port, for TLS under a self-signed certificate. `ca` is that certificate's file. */
 async function serveTls(server) {

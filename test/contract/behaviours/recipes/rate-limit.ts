@@ -1,6 +1,6 @@
 import { subscribe, unsubscribe } from 'node:diagnostics_channel';
-import { FREE, listed, now, range, sleep, told, until } from '../helpers';
-import { onAllButQuorum } from '../stores';
+import { FREE, listed, now, range, sleep, told, until } from '../../helpers';
+import { onAllButQuorum } from '../../stores';
 
 describe('rateLimit', () => {
   onAllButQuorum('counts down across instances, then says when to retry', async ({ a, b, key }) => {

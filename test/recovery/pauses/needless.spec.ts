@@ -1,7 +1,7 @@
 // Recovery must cost nobody a lock, a lease or a pause that safety does not need.
-import { attempt, hold, outcome, PATIENT, scenario, sleep, timed, TTL, until } from '../faults/harness';
-import { host } from '../support/ports';
-import { member, newsSpread, withoutFailover } from './losses';
+import { attempt, hold, outcome, PATIENT, scenario, sleep, timed, TTL, until } from '../../faults/harness';
+import { host } from '../../support/network/ports';
+import { member, newsSpread, withoutFailover } from '../losses';
 
 scenario(
   'a dead instance is waited for after one flush, and not after the next',

@@ -1,8 +1,8 @@
 // An instance that cannot come back to put its leases back is waited for.
-import { ALONE, follow, hold, scenario } from '../faults/harness';
-import { startRoute } from '../support/servers';
-import { failOver, keptOut, lag, member, restart, silence } from './losses';
-import { TOPOLOGIES, withFailover, withoutFailover } from './losses';
+import { ALONE, follow, hold, scenario } from '../../faults/harness';
+import { startRoute } from '../../support/servers';
+import { failOver, keptOut, lag, member, restart, silence } from '../losses';
+import { TOPOLOGIES, withFailover, withoutFailover } from '../losses';
 
 /** Long enough that a short pause would end while the holder is still inside. */
 const ttl = 7000;

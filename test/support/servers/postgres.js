@@ -3,8 +3,8 @@ const fs = require('node:fs');
 const { tmpdir } = require('node:os');
 const path = require('node:path');
 const { promisify } = require('node:util');
-const { afterExit, supervise } = require('./orphans');
-const { host, reservePort } = require('./ports');
+const { afterExit, supervise } = require('../orphans');
+const { host, reservePort } = require('../network/ports');
 
 const DEBIAN = '/usr/lib/postgresql';
 

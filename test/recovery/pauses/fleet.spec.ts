@@ -1,6 +1,6 @@
 // The work that Redis does for each instance does not grow with the number of instances.
-import { scenario, World } from '../faults/harness';
-import { newsSpread, withoutFailover } from './losses';
+import { scenario, World } from '../../faults/harness';
+import { newsSpread, withoutFailover } from '../losses';
 
 const SIZE = 20;
 

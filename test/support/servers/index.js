@@ -2,8 +2,8 @@
 // the module options that reach it, as plain data. None outlives this process.
 const { Cluster } = require('ioredis');
 const { startCluster } = require('./cluster');
-const { host } = require('./ports');
-const { startProxy } = require('./proxy');
+const { host } = require('../network/ports');
+const { startProxy } = require('../network/proxy');
 const { startRedis } = require('./redis-server');
 const { follow, natMap, startReplicated, stopAll, synced, times } = require('./replication');
 const { startSentinel } = require('./sentinel');

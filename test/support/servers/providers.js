@@ -1,11 +1,11 @@
 // Imitations of rented Redis: real servers, with ACL rules, behind a gateway. Where a provider's documentation is
 // silent, a profile takes the case that is harder for a lock, and says so.
 const { Redis } = require('ioredis');
-const { SCRIPTS, startGateway, TENANT } = require('./gateway');
+const { SCRIPTS, startGateway, TENANT } = require('../network/gateway');
 const { startRedis } = require('./redis-server');
 const { follow, startReplicated, stopAll, synced, times } = require('./replication');
-const { bulk } = require('./resp');
-const { until } = require('./wait');
+const { bulk } = require('../network/resp');
+const { until } = require('../wait');
 
 const ADMINISTRATION = '-acl -bgsave -config -debug -migrate -replicaof -save -shutdown -slaveof';
 const CROSS_SLOT = "CROSSSLOT Keys in request don't hash to the same slot";

@@ -1,7 +1,7 @@
 // In a file of its own, since an instance gives Redis only a moment to hear that it leaves.
 import { LockService } from 'nestjs-locked';
-import { scenario } from '../faults/harness';
-import { startRoute } from '../support/servers';
+import { scenario } from '../../faults/harness';
+import { startRoute } from '../../support/servers';
 
 scenario(
   'an instance that closes during its first heartbeat is not waited for',

@@ -1,6 +1,6 @@
 // A quiet period waits only for instances that may hold something. The leases here are far longer than a short pause.
-import { PATIENT, scenario, until } from '../faults/harness';
-import { expectShortPause, newsSpread, restart, TOPOLOGIES, withoutFailover } from './losses';
+import { PATIENT, scenario, until } from '../../faults/harness';
+import { expectShortPause, newsSpread, restart, TOPOLOGIES, withoutFailover } from '../losses';
 
 const RECORD = 'lock:~locked:record:{lock:~locked:server:0}';
 

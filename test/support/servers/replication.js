@@ -1,7 +1,7 @@
-const { host } = require('./ports');
-const { startProxy } = require('./proxy');
+const { host } = require('../network/ports');
+const { startProxy } = require('../network/proxy');
 const { startRedis } = require('./redis-server');
-const { until } = require('./wait');
+const { until } = require('../wait');
 
 const times = (count, make) => Promise.all(Array.from({ length: count }, (_, index) => make(index)));
 const stopAll = async (parts) => void (await Promise.all(parts.map((part) => part?.stop())));

@@ -1,6 +1,6 @@
 // An idle instance's first lock waits until the others have heard of it, which a dead one never does.
-import { attempt, scenario, sleep } from '../faults/harness';
-import { newsSpread, withoutFailover } from './losses';
+import { attempt, scenario, sleep } from '../../faults/harness';
+import { newsSpread, withoutFailover } from '../losses';
 
 for (const signal of ['SIGKILL', 'SIGSTOP']) {
   scenario(

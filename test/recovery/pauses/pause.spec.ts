@@ -1,7 +1,7 @@
 // The leases here are of 10 s or more, so a pause that waits one out is too long.
-import { ALONE, follow, hold, PATIENT, scenario, World } from '../faults/harness';
-import { application, failOver, lag, restart } from './losses';
-import { expectShortPause, TOPOLOGIES, withFailover, withoutFailover } from './losses';
+import { ALONE, follow, hold, PATIENT, scenario, World } from '../../faults/harness';
+import { application, failOver, lag, restart } from '../losses';
+import { expectShortPause, TOPOLOGIES, withFailover, withoutFailover } from '../losses';
 
 async function holdThrough(world: World, topology, lose: () => Promise<unknown>, prepare = async () => {}) {
   const [a, b] = await Promise.all([application(world, topology), application(world, topology)]);

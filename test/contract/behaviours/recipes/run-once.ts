@@ -1,6 +1,6 @@
 import { concat, defer, firstValueFrom, lastValueFrom, NEVER, of } from 'rxjs';
-import { gate, holderIds, now, range, sleep, until } from '../helpers';
-import { logOf, onAllButQuorum } from '../stores';
+import { gate, holderIds, now, range, sleep, until } from '../../helpers';
+import { logOf, onAllButQuorum } from '../../stores';
 
 describe('runOnce', () => {
   onAllButQuorum('one of many callers runs, under a lock, however short the job', async ({ a, b, key }) => {

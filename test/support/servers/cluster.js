@@ -1,9 +1,9 @@
 const slotOf = require('cluster-key-slot');
 const { Cluster } = require('ioredis');
-const { host, reservePort } = require('./ports');
-const { startProxy } = require('./proxy');
+const { host, reservePort } = require('../network/ports');
+const { startProxy } = require('../network/proxy');
 const { natMap, startMember, stopAll, synced, times } = require('./replication');
-const { until } = require('./wait');
+const { until } = require('../wait');
 
 const SLOTS = 16384;
 const SHARDS = 3;

@@ -4,8 +4,8 @@ const { tmpdir } = require('node:os');
 const path = require('node:path');
 const { setImmediate } = require('node:timers/promises');
 const { Redis } = require('ioredis');
-const { afterExit, supervise } = require('./orphans');
-const { host, reservePort } = require('./ports');
+const { afterExit, supervise } = require('../orphans');
+const { host, reservePort } = require('../network/ports');
 
 const defaults = {
   bind: host,

@@ -1,8 +1,8 @@
 import { Readable } from 'node:stream';
 import { IdempotencyMismatchError, LockBusyError, ResultNotKeptError } from 'nestjs-locked';
 import { defer } from 'rxjs';
-import { failureOf, freed, gate, range, sleep, until } from '../helpers';
-import { onAllButQuorum, onQuorum } from '../stores';
+import { failureOf, freed, gate, range, sleep, until } from '../../helpers';
+import { onAllButQuorum, onQuorum } from '../../stores';
 
 describe('idempotent', () => {
   onAllButQuorum(

@@ -1,7 +1,7 @@
 // What an instance remembers of another may be out of date, if it was cut off some time before Redis lost its data.
-import { ALONE, attempt, follow, hold, PATIENT, scenario, until, World } from '../faults/harness';
-import { startRoute } from '../support/servers';
-import { member, newsSpread, restart, withoutFailover } from './losses';
+import { ALONE, attempt, follow, hold, PATIENT, scenario, until, World } from '../../faults/harness';
+import { startRoute } from '../../support/servers';
+import { member, newsSpread, restart, withoutFailover } from '../losses';
 
 /** Long enough that a short pause would end while the holder is still inside. */
 const ttl = 7000;
