@@ -23,7 +23,6 @@ import { bind, bindRequest } from './binding.js';
 import { inheritClassPolicies } from './decorators/class-decorator.js';
 import { addEntries } from './decorators/entry.js';
 import type { Limit } from './decorators/policy.js';
-import { addOverrideEntries } from './jobs/schedule.js';
 import { compileModuleLimits } from './limits/module-limits.js';
 import { createManager, type LockModuleOptions } from './module-options.js';
 import { drained } from './decorators/return-value.js';
@@ -241,7 +240,6 @@ export class LockService {
     if (request) bindRequest(instance, request);
     inheritClassPolicies(instance.constructor);
     addEntries(Object.getPrototypeOf(instance) as object | null);
-    addOverrideEntries(instance.constructor);
     return bind(instance, this.manager);
   }
 

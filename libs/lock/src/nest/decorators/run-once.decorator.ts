@@ -25,12 +25,12 @@ export function RunOnce<Args extends unknown[] = []>(
     const given = options.per == null ? undefined : periodicTurn(options.per);
     if (!given && !scheduled)
       throw new TypeError('nestjs-locked: @RunOnce needs `per`, or @Cron or @Interval on the same method');
-    refuseUnseenOverride(method);
     const template = compileKey(key, method);
 
     return {
       async run(call, next) {
         const key = template.fill(call);
+        refuseUnseenOverride(method);
         const firing = hasTickEntry(method) ? currentFiring(call.instance, method) : undefined;
         const tick = firing?.tickFor(key);
         const proceed = (): Promise<unknown> => drained(next());

@@ -7,7 +7,7 @@ import { findManager, noManager } from '../binding.js';
 import { cronJobs, fireCron } from './cron-ticks.js';
 import { fire, type Tick } from './firing.js';
 import { cronOptions, intervalPeriod, moveSchedule, scheduleMovedTo } from '../nest-metadata.js';
-import { declarer, type HostedMethod, type Method, methodOf, policiesBelow } from '../decorators/policy.js';
+import { declarer, type HostedMethod, type Method, methodOf } from '../decorators/policy.js';
 import { defineMethod, standIn } from '../decorators/wrapper.js';
 
 /** On a prototype, the names of its methods that have `@RunOnce`, inherited ones included. */
@@ -25,25 +25,18 @@ export function hasTickEntry({ host, name }: HostedMethod): boolean {
   return handler !== undefined && scheduleMovedTo(handler) !== undefined;
 }
 
-/**
- * A subclass that a factory makes is seen too late to get an entry for its override. The scheduler would run that
- * override on every instance, so it is refused at start-up.
- */
-export function refuseUnseenOverride({ host, name }: HostedMethod): void {
-  const owner = declarer((host as { prototype: object }).prototype, name);
-  const handler = methodOf(owner, name);
-  if (!handler || Object.hasOwn(owner, entryNameOf(name))) return;
-  if (policiesBelow(handler, owner, name).some((policy) => policy.name === 'RunOnce')) return;
-  if (isScheduled(handler) || entryNameOf(name) in owner)
+/** Start-up does not see a subclass that a factory makes, so the ticks of its override would pass for calls by hand. */
+export function refuseUnseenOverride({ host, prototype, name, label }: HostedMethod): void {
+  const handler = methodOf((host as { prototype: object }).prototype, name);
+  if (handler && handler !== methodOf(prototype, name) && isScheduled(handler) && !scheduleMovedTo(handler))
     throw new TypeError(
-      `nestjs-locked: ${owner.constructor.name} overrides a scheduled job, but is not listed as a provider. ` +
-        'Provide it with `useClass`, or put @RunOnce on the override too',
+      `nestjs-locked: ${label} cannot see the ticks of its override. Put @RunOnce on the override too`,
     );
 }
 
 /** Moves the method's schedule, if it has one, to an entry. Call it once every decorator has been applied. */
 export function addTickEntry(prototype: object, name: string | symbol): void {
-  const entryName = entryNameOf(name);
+  const entryName = `${String(name)} (tick)`;
   if (Object.hasOwn(prototype, entryName)) return;
   Reflect.defineMetadata(JOBS, new Set([...jobsOf(prototype), name]), prototype);
   const handler = methodOf(prototype, name);
@@ -74,7 +67,14 @@ function makeEntry(
   const isOwn = (jobName: string): boolean =>
     cron?.name ? jobName === cron.name : jobName.startsWith(prefix);
 
+  /** Start-up does not see a subclass that a factory makes, so its override is found here. A tracer's wrapper is none. */
+  function isOverriddenIn(instance: object): boolean {
+    const nearest = declarer(Object.getPrototypeOf(instance) as object, name);
+    return nearest !== prototype && scheduleMovedTo(methodOf(nearest, name) ?? {}) !== entry;
+  }
+
   async function entry(this: object, ...args: unknown[]): Promise<unknown> {
+    if (isOverriddenIn(this)) return undefined;
     const call = (tick: Tick | undefined): unknown =>
       fire(this, name, tick, () => (Reflect.get(this, name) as Method).apply(this, args));
     if (!cron) return call({ turn: periodicTurn(period, INTERVAL_JITTER), nextAt: now() + period! });
@@ -95,10 +95,6 @@ function makeEntry(
 /** A subclass that overrides a job has its own schedule or none, and may reach `@RunOnce` through `super`. */
 export function addOverrideEntries({ prototype }: { prototype?: object }): void {
   if (prototype) for (const name of jobsOf(prototype)) addTickEntry(declarer(prototype, name), name);
-}
-
-function entryNameOf(name: string | symbol): string {
-  return `${String(name)} (tick)`;
 }
 
 function jobsOf(prototype: object): Iterable<string | symbol> {
