@@ -1,7 +1,7 @@
 import { Cron, Interval, ScheduleModule } from '@nestjs/schedule';
 import { RunOnce } from 'nestjs-locked';
 import { around } from '../around';
-import { eventually, failureOf, startContext } from '../harness';
+import { eventually, logged, startContext } from '../harness';
 import { cronJobs, everySecond, fireEverywhere, redis, Yearly } from './fleet';
 
 describe('a scheduled method of a base class', () => {
@@ -51,26 +51,24 @@ describe('a scheduled method of a base class', () => {
     expect(runs.sort()).toEqual(['After', 'Before']);
   });
 
-  it.each([
-    ['a schedule of its own', Yearly()],
-    ['no schedule', () => {}],
-  ])(
-    "stops the start-up under a factory's override with %s, which would run everywhere",
-    async (_, Schedule) => {
-      class Sync {
-        @Yearly()
-        @RunOnce('sync')
-        async sync() {}
+  it("fails aloud, rather than running everywhere, under a factory's override that has only a schedule", async () => {
+    const work = jest.fn();
+    class Sync {
+      @Yearly()
+      @RunOnce('sync')
+      async sync() {
+        work();
       }
-      class Made extends Sync {
-        @Schedule
-        override async sync() {}
+    }
+    class Made extends Sync {
+      @Yearly()
+      override async sync() {
+        await super.sync();
       }
-      const { message } = await failureOf(start([{ provide: 'made', useFactory: () => new Made() }]));
-      expect(message).toMatch(/Made overrides a scheduled job.*useClass/);
-      await start([{ provide: 'made', useClass: Made }]);
-    },
-  );
+    }
+    await fireEverywhere([await start([{ provide: 'made', useFactory: () => new Made() }])]);
+    expect([work.mock.calls.length, logged(/Put @RunOnce on the override/).length]).toEqual([0, 1]);
+  });
 
   it('gives way to an override, whose own ticks run once through super', async () => {
     const runs = [];

@@ -16,8 +16,8 @@ import {
 } from '@nestjs/common';
 import { Exclude } from 'class-transformer';
 import { Idempotent, Locked } from 'nestjs-locked';
-import { delayWhen, from, mergeMap, NEVER, race, retry, throwError } from 'rxjs';
-import { eventually, gate, platforms, send, startApp, useRedis } from '../harness';
+import { catchError, delayWhen, from, mergeMap, NEVER, race, retry, throwError } from 'rxjs';
+import { eventually, gate, logged, platforms, send, startApp, useRedis } from '../harness';
 import { storedResults } from './helpers';
 import { during, holdWork, REPLAYED, runs, startApi, work, workStarted } from './work';
 
@@ -57,6 +57,18 @@ const lateTimeout: NestInterceptor = {
   intercept: (context, next) => (impatient(context) ? next.handle().pipe(mergeMap(timedOut)) : next.handle()),
 };
 
+/** Writes an error down before it passes that on, and meanwhile time is up. */
+const audit: NestInterceptor = {
+  intercept: (_, next) =>
+    next.handle().pipe(
+      catchError(async (error) => {
+        timeUp.open();
+        await new Promise(setImmediate);
+        throw error;
+      }),
+    ),
+};
+
 class Declined extends Error {}
 @Catch(Declined)
 class DeclinedFilter {
@@ -84,6 +96,12 @@ class Routes {
   @UseInterceptors(timeout)
   @Idempotent(KEY, { keepIf: ({ error }) => !error || error instanceof Declined, types: [Declined] })
   byError() {
+    return work();
+  }
+  @Post('audited')
+  @UseInterceptors(timeout, audit)
+  @Idempotent(KEY, { keepIf: ({ status }) => status < 500 })
+  audited() {
     return work();
   }
   @Post('entity')
@@ -177,7 +195,6 @@ describe.each(platforms)('@Idempotent on %s', (platform) => {
   it.each([
     ['/timeout', '{"run":1}'],
     ['/entity', '{"sum":5}'],
-    ['/passthrough', '{"run":1}'],
   ])('after an outer timeout on %s, a retry waits for the work and gets its value', async (path, text) => {
     const [a, b] = await start();
     const finish = holdWork();
@@ -212,6 +229,26 @@ describe.each(platforms)('@Idempotent on %s', (platform) => {
       expect(runs).toBe(allRuns);
     },
   );
+
+  it('a timeout that follows a decline is not remembered as its answer', async () => {
+    const [a, b] = await start();
+    during(() => Promise.reject(new Declined()));
+    await a.post('/audited').set('x-impatient', 'yes').expect(408);
+    await b.post('/audited').expect(410);
+    expect([runs, logged(/audited is not kept.*keepIf/).length]).toEqual([1, 1]);
+  });
+
+  it('after a timeout, the value of a handler that sets its own status is not replayed as a 201', async () => {
+    const [a, b] = await start();
+    const finish = holdWork();
+    const first = send(a.post('/passthrough').set('x-impatient', 'yes').expect(408));
+    await workStarted();
+    timeUp.open();
+    await first;
+    finish.open();
+    await b.post('/passthrough').expect(410);
+    expect(runs).toBe(1);
+  });
 
   it("after an interceptor's error that follows the work, as from a commit, a retry gets 410", async () => {
     const [a, b] = await start();

@@ -140,6 +140,21 @@ scenario('a result stays forgotten when its runner comes back', ['single'], asyn
 });
 
 scenario(
+  'a result stays forgotten when an earlier runner of its key comes back',
+  ['single'],
+  async (world) => {
+    const { a, b, routeA } = await world.pair(await world.shared());
+    const cutOff = () => (routeA.refuse(), 'first');
+    expect(await outcome(a.idempotent(world.key, cutOff, { ttl: '2s' }))).toBe('LOCK_LOST');
+    expect(await b.idempotent(world.key, () => 'second')).toBe('second');
+    expect(await b.forgetResult(world.key)).toBe(true);
+    routeA.heal();
+    await routeA.when('requests', 'save ');
+    expect(await a.forgetResult(world.key)).toBe(false);
+  },
+);
+
+scenario(
   'a runner that comes back after minutes stores no body, and gives 410',
   ['single'],
   async (world) => {

@@ -303,6 +303,20 @@ describe('`types`', () => {
     expect(await replayOf(parent, [entry])).toBe(410);
   });
 
+  it.each([
+    ['alone', (part, holder) => holder],
+    ['after the part itself', (part, holder) => [part, holder]],
+  ])("gives 410 for an instance that reads a listed part's excluded field, %s", async (_, make) => {
+    class Holder {
+      constructor(readonly part: Hiding) {}
+      get hasSecret() {
+        return Boolean(this.part.secret);
+      }
+    }
+    const part = new Hiding(1);
+    expect(await replayOf(make(part, new Holder(part)), [Holder, Hiding])).toBe(410);
+  });
+
   describe('gives 410 if something is computed from an excluded field', () => {
     class ByGetter extends Hiding {
       get hasSecret() {

@@ -49,7 +49,7 @@ export interface ResultStore {
   savesAtOnce?(key: string, result: StoredResult): boolean;
   /** Also for a provisional result. */
   inspect(key: string): Reply<Answer<ResultInfo | undefined>>;
-  /** Gives whether there was a result. For `RESAVE_FOR`, another save of that result then stores nothing. */
+  /** Gives whether there was a result. For `RESAVE_FOR`, another save of it, or a `stale` one, stores nothing. */
   forget(key: string, expiresAt: number): Reply<Answer<boolean>>;
   /** Keys that may have a result. One may come twice, since there can be too many to remember. */
   keys(prefix: string): AsyncIterable<string> | Iterable<string>;

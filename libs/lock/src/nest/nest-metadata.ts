@@ -131,11 +131,15 @@ export function transportOf(handler: object): 'http' | 'graphql' | undefined {
   return read('resolver', handler) || read('fieldResolver', handler) ? 'graphql' : undefined;
 }
 
-/** It has `@Res()` or `@Next()` without `passthrough`, so Nest sends nothing for it. */
+/** It has `@Res()` or `@Next()`, and so may set its own status and headers. */
+export function takesResponse(prototype: object, name: string | symbol): boolean {
+  return declaredArguments(prototype, name).some(([key]) => /^[12]:/.test(key));
+}
+
+/** It takes the response without `passthrough`, so Nest sends nothing for it. */
 export function answersItself(prototype: object, name: string | symbol): boolean {
   return (
-    declaredArguments(prototype, name).some(([key]) => /^[12]:/.test(key)) &&
-    !Reflect.getMetadata(KEYS.passthrough, prototype.constructor, name)
+    takesResponse(prototype, name) && !Reflect.getMetadata(KEYS.passthrough, prototype.constructor, name)
   );
 }
 

@@ -94,7 +94,7 @@ function remembering(
         policy,
         route,
         work: () => settle(next()),
-        returned: () => (route && shape.ownResponse ? undefined : call.returned),
+        returned: () => (route && shape.takesResponse ? undefined : call.returned),
       });
       if (route && 'replay' in answer) await route.replay(answer.replay);
       return valueOf(answer);

@@ -8,7 +8,7 @@ import { A_STREAM, FAILED_LATER, type KeptResult } from '../../recipes/idempoten
 import { isAnyStream } from '../../recipes/idempotent/values/shapes.js';
 import type { DecoratedMethod } from '../decorators/policy.js';
 import { returnsOf } from '../decorators/return-value.js';
-import { answersItself, nextIndex, rendersTemplate } from '../nest-metadata.js';
+import { answersItself, nextIndex, rendersTemplate, takesResponse } from '../nest-metadata.js';
 import type { HttpCall } from '../request/http-call.js';
 import { type Recording, ResponseRecorder } from './response-recorder.js';
 import { substituteResponse } from './substitute-response.js';
@@ -17,6 +17,8 @@ const NOT_SENT = { unkept: 'the response of the first run was not sent in full' 
 
 /** How a route answers. */
 interface RouteShape {
+  /** It may set the status and headers, so its value alone is not its answer. */
+  readonly takesResponse: boolean;
   /** It sends the response itself. */
   readonly ownResponse: boolean;
   /** The position of its `@Next()` parameter. */
@@ -30,6 +32,7 @@ interface RouteShape {
 export function routeShape(method: DecoratedMethod): RouteShape {
   const { prototype, name } = method;
   return {
+    takesResponse: takesResponse(prototype, name),
     ownResponse: answersItself(prototype, name),
     nextAt: nextIndex(prototype, name),
     observable: returnsOf(method) === 'stream',
@@ -86,14 +89,21 @@ export class RecordedRoute implements Route<unknown> {
     return async (succeeded) => {
       const sent = succeeded ? await this.recorded() : undefined;
       if (sent && isError(sent, statusCode)) return FAILED_LATER;
-      return sent && fitsDuplicates(sent, http) ? sent : { value };
+      return sent && fitsDuplicates(sent, http) ? sent : this.withoutResponse(value);
     };
+  }
+
+  withoutResponse(value: unknown): KeptResult {
+    return this.shape.takesResponse ? NOT_SENT : { value };
   }
 
   responseOfError(flight: Flight): Promise<KeptResult | undefined> | undefined {
     if (this.http.raw.headersSent || flight.abandoned) return undefined;
     this.holdUntilStored(flight);
-    return Promise.race([this.recorded(), flight.whenAbandoned]);
+    // After a timeout, the response is that of the timeout.
+    return Promise.race([this.recorded(), flight.whenAbandoned]).then((sent) =>
+      flight.timedOut ? undefined : sent,
+    );
   }
 
   private async handlersOwnResponse(): Promise<KeptResult> {

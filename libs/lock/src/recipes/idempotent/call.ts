@@ -26,7 +26,9 @@ export interface Route<T> {
     lock: HeldLock,
     flight: Flight,
   ): ((succeeded: boolean) => Promise<KeptResult>) | undefined;
-  /** Likewise for what the exception filters make of an error. */
+  /** What to remember of a value of which no response has come. */
+  withoutResponse(value: T): KeptResult;
+  /** As `responseOf`, for what the exception filters make of an error. */
   responseOfError(flight: Flight): Promise<KeptResult | undefined> | undefined;
   /** The error that the handler has passed to Express's `next`, if any. */
   readonly passedError: unknown;

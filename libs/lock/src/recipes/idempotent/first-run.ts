@@ -61,7 +61,8 @@ export class FirstRun<T> {
   private async afterValue(value: T): Promise<Remembered> {
     const { call, flight, lock } = this;
     let copy: StoredResult | undefined;
-    const copyOfValue = (): StoredResult => (copy ??= this.stored({ value }));
+    const copyOfValue = (): StoredResult =>
+      (copy ??= this.stored(call.route?.withoutResponse(value) ?? { value }));
     const transactions = flight.workReturned(copyOfValue);
     const undoable = call.terms.settings.untilCommit && transactions.length > 0;
     // The caller gets `LockLostError`, which may well roll its transaction back.
@@ -112,7 +113,9 @@ export class FirstRun<T> {
 
   private remembered(judgement: Judgement, kept: KeptResult): Remembered {
     if (judgement === 'rerun') return undefined;
-    return this.stored(judgement === 'keep' ? kept : NO_STATUS);
+    if (judgement === 'keep') return this.stored(kept);
+    this.logUnkept(NO_STATUS.unkept);
+    return this.stored(NO_STATUS);
   }
 
   /**
@@ -158,18 +161,18 @@ export class FirstRun<T> {
   private stored(kept: KeptResult): StoredResult {
     const { key, fingerprint, streamed, terms } = this.call;
     const { body, fault } = encodeResult(kept, terms.format, key, readersOf(this.manager));
-    if (fault)
-      this.manager.log.write(
-        'warn',
-        'unkept',
-        `The result of ${terms.label} is not kept, so duplicates get 410: ${fault}`,
-      );
+    if (fault) this.logUnkept(fault);
     const status = statusIn(kept) ?? 0;
     return {
       id: this.id,
       fingerprint: writeHead(fingerprint, streamed?.summary() ?? '', status),
       body,
     };
+  }
+
+  private logUnkept(why: string): void {
+    const message = `The result of ${this.call.terms.label} is not kept, so duplicates get 410: ${why}`;
+    this.manager.log.write('warn', 'unkept', message);
   }
 }
 

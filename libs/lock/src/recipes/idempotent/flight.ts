@@ -14,6 +14,8 @@ export class Flight {
   land!: (result: StoredResult | undefined) => void;
   /** Some outer code has given up on the call, or has made it again, while its work was running. */
   abandoned = false;
+  /** Some outer code has ended while outer code inside it was still running. */
+  timedOut = false;
   /** The work has returned or thrown, so outer code that ends from now on is no timeout. */
   workEnded = false;
   readonly whenAbandoned: Promise<undefined>;
@@ -94,6 +96,7 @@ export class Flight {
    */
   private allowForTimeout(ended: Transaction, layers: readonly Transaction[]): void {
     const inside = layers.slice(layers.indexOf(ended) + 1);
+    this.timedOut ||= inside.some(({ open }) => open);
     if (this.workEnded || inside.some(({ open }) => !open)) return;
     this.leave([ended]);
     process.nextTick(() => this.workEnded || this.leave(layers.filter(({ open }) => !open)));

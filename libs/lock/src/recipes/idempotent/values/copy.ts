@@ -38,8 +38,10 @@ export class Copier {
   private readonly seen = new Map<object, Map<unknown, object>>();
   /** The instances being copied that a replay can make only after their parts. No part can refer back to one. */
   private readonly madeLast = new Set<object>();
-  /** How many instances have lost their class, whether they became objects or text. */
-  private classesLost = 0;
+  /** How many instances have lost their class or an excluded field, which code around them may read. */
+  private losses = 0;
+  /** The copies with such a loss in them, which counts again for each instance that refers to one. */
+  private readonly lossy = new Set<unknown>();
 
   constructor(
     private readonly classes: Classes,
@@ -62,8 +64,14 @@ export class Copier {
     const entry = isInstance(value) ? this.entryOf(value) : undefined;
     const declared = entry || type === value.constructor ? undefined : type;
     const seen = this.seen.get(value)?.get(declared);
-    if (seen) return seen;
-    if (entry) return this.copyInstance(value, entry);
+    const { losses } = this;
+    if (this.lossy.has(seen)) this.losses++;
+    const copy = seen ?? (entry ? this.copyInstance(value, entry) : this.copyUnlisted(value, declared));
+    if (this.losses > losses && isObject(copy)) this.lossy.add(copy);
+    return copy;
+  }
+
+  private copyUnlisted(value: object, declared: unknown): unknown {
     if (isAtom(value)) return value;
     if (isAnyStream(value)) throw new Uncopyable('it is a stream');
     if (types.isMap(value) && !hasToJson(value))
@@ -82,7 +90,7 @@ export class Copier {
   /** Copies an instance without its class. */
   private flatten(instance: object, declared: unknown): unknown {
     if (isInstance(instance)) {
-      this.classesLost++;
+      this.losses++;
       this.requireSerializableCopy(instance);
     }
     const shown = shownForm(instance);
@@ -137,16 +145,16 @@ export class Copier {
     const standIn = this.fill(instance, {}, []);
     // What the instance's own code will find on a replay.
     const remade = Object.create(Object.getPrototypeOf(instance) as object) as object;
-    const before = this.classesLost;
+    const before = this.losses;
     for (const { name, value } of kept) {
-      const { classesLost } = this;
+      const { losses } = this;
       const copy = this.copyOf(value, marks?.typeOf(instance, name));
       setField(standIn, name, copy);
-      setField(remade, name, this.classesLost > classesLost ? copy : value);
+      setField(remade, name, this.losses > losses ? copy : value);
     }
     this.madeLast.delete(instance);
-    if (making === 'fields' && (excluded.length > 0 || this.classesLost > before))
-      requireSameMembers(instance, remade, marks);
+    if (excluded.length > 0) this.losses++;
+    if (making === 'fields' && this.losses > before) requireSameMembers(instance, remade, marks);
     this.instances.push([standIn, nameOf(entry.type), making]);
     return standIn;
   }

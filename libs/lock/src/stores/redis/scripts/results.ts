@@ -13,8 +13,8 @@ export const RESULTS = script(`${OPEN_BATCH}${RUN_ACTIONS}
 -- which begins with the id of its run and a space. While it is being saved in pieces, it has the number of bytes saved
 -- so far in place of the time, so every reader takes it for a result that ended long ago.
 --
--- A forgotten result leaves a trace, so that its runner cannot save it again: '0-', the time at which the trace ends,
--- a space, the run's id and a space. Every reader takes that for an ended result too.
+-- A forgotten result leaves a trace, so that neither its runner nor a stale one can save a result again: '0-', the
+-- time at which the trace ends, a space, the run's id and a space. Every reader takes that for an ended result too.
 --
 -- Action                   Does
 --   read most              gives a final result's beginning, or NONE. That is { up to 'most' bytes, the text's length }
@@ -22,7 +22,7 @@ export const RESULTS = script(`${OPEN_BATCH}${RUN_ACTIONS}
 --   readPiece offset most  gives { that part of the text }, or NONE unless the result is of the run with this id
 --   save keep stale        stores the operation's id as the text, provisionally if 'stale' is 1, and gives OK. An earlier
 --                          result stays, and its beginning is given, except that a final one replaces a provisional one.
---                          Gives NONE, and stores nothing, if that run's result has been forgotten
+--                          Gives NONE, and stores nothing, if a trace stands in its way
 --   savePiece keep stale offset length
 --                          the same for one part of a text of that length. The id is the run's, a space, and the part.
 --                          Gives SAVE_WHOLE if pieces cannot be used, or NONE if the earlier ones are no longer there
@@ -111,7 +111,7 @@ local function obstacle(key, text, stale)
   local mark, start = resultIn(head)
   if mark == FINAL or mark == PROVISIONAL and stale == 1 then return beginning(key, start, SHORT_READ) end
   local _, forgotten = traceIn(head)
-  if forgotten and string.sub(text, 1, #forgotten) == forgotten then return NONE end
+  if forgotten and (stale == 1 or string.sub(text, 1, #forgotten) == forgotten) then return NONE end
   return nil, mark
 end
 
