@@ -30,6 +30,8 @@ export class AddressCheck {
   private loss: { replicas: number; until: number } | undefined;
   /** At the last heartbeat: how many connections the server had rejected, and how often ours had failed. */
   private counts = { rejected: Infinity, failures: 0 };
+  /** The local time less the server's, by which to tell when a busy server ran a heartbeat. */
+  private clockOffset = -Infinity;
   private dialling: Connection | undefined;
 
   constructor(
@@ -39,6 +41,9 @@ export class AddressCheck {
 
   /** Takes what each heartbeat found. */
   observe(state: Found, askedAt: number): void {
+    // It ran between asking and now, so the quicker replies fix the offset for the slow ones.
+    const ranAt = Math.min(Math.max(state.now + this.clockOffset, askedAt), now());
+    this.clockOffset = ranAt - state.now;
     const lags = replicaLags(state.info);
     // A replica acknowledges each second. One that is cut off stays listed for a minute, but its lag grows.
     const replicas = lags.filter((lag) => lag <= 1).length;
@@ -72,7 +77,7 @@ export class AddressCheck {
     }
     // A busy server reads acknowledgements late. They still show that it had its replicas that long ago.
     const lag = lags.at(this.loss.replicas - 1);
-    if (lag !== undefined) this.events.confirmed(askedAt - (lag - 1) * 1000);
+    if (lag !== undefined) this.events.confirmed(Math.min(ranAt - (lag - 1) * 1000, askedAt));
     if (!this.dialling) this.dial(this.run);
     // A connection that fails is tried again every RETRY_LATER.
     else if (turnedAway) this.events.confirmed(askedAt - RETRY_LATER);
