@@ -225,11 +225,10 @@ describe('a rate limit', () => {
   const name = 'lock:~locked:rate:60000:job';
   const call = async (id) => (await ask(ann, 'rate', { key: 'job', id, limit: 1, per: 60_000 })).value;
 
-  // Releases read nothing from an entry's name but that it does not begin with '#', so the '@' needs no new format.
   it('is written as the same sorted set', async () => {
     await call('ann.1');
     expect(await rig.names()).toEqual([name]);
-    expect(await redis.zrange(name, 0, -1, 'WITHSCORES')).toEqual(['@ann.1', '1700000000000000']);
+    expect(await redis.zrange(name, 0, -1, 'WITHSCORES')).toEqual(['ann.1', '1700000000000000']);
   });
 
   it('is read', async () => {
@@ -246,7 +245,7 @@ describe('a rate limit', () => {
     await ask(ann, 'rate', { key: 'job', id: 'ann.1', limit: 100, per: 60_000, cost: 20 });
     const stored = await redis.zrangeBuffer(name, 0, -1, 'WITHSCORES');
     expect(stored).toHaveLength(2 * 17);
-    expect(await redis.zscore(name, '@ann.1+16')).toBe('1700000000000000');
+    expect(await redis.zscore(name, 'ann.1+16')).toBe('1700000000000000');
     // '#', and [1700000000000000, 4] in MessagePack.
     expect([stored.at(-2).toString('hex'), String(stored.at(-1))]).toEqual([
       '2392cf00060a24181e400004',

@@ -212,7 +212,7 @@ describe('a window', () => {
     await count('first', 40);
     await rig.setClock(START + 5);
     await count('second', 40);
-    await rig.server.client.zrem(name, '@first', ...range(15).map((unit) => `@first+${unit + 2}`));
+    await rig.server.client.zrem(name, 'first', ...range(15).map((unit) => `first+${unit + 2}`));
     await rig.server.client.expire(name, 3600);
     await ask(rig.sessions[0], 'uncount', request('second', 40));
     expect(await rig.server.client.zcard(name)).toBe(1);

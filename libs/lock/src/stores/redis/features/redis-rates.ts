@@ -7,7 +7,7 @@ import type {
 } from '../../../core/recipe-store.js';
 import { type Answer, answer, type Reply } from '../../../core/store.js';
 import type { Context, Operation, Outcome } from '../batching/operation.js';
-import { ENTRY_MARK, RATES, readVerdict } from '../scripts/rates.js';
+import { RATES, readVerdict } from '../scripts/rates.js';
 
 const nothing = (): void => undefined;
 
@@ -25,7 +25,7 @@ export class RedisRates implements RateStore {
       script: RATES,
       key: this.context.names.rate(key, per),
       action: `count ${per} ${limit} ${cost} ${blockFor} ${attemptSpan}`,
-      id: ENTRY_MARK + id,
+      id,
       expiresAt,
       keepFor: cost > 0 ? per : undefined,
       decode: (outcome) => answer(readVerdict(outcome, limit)),
@@ -87,7 +87,6 @@ export class RedisRates implements RateStore {
     const decode = (outcome: Outcome): Answer<T> => answer(read(outcome));
     return this.context.submit({
       ...operation,
-      id: ENTRY_MARK + operation.id,
       script: RATES,
       key: this.context.names.rate(key, per),
       decode,

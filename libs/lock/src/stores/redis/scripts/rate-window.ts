@@ -23,11 +23,6 @@ local function isLedger(member)
   return string.sub(member, 1, 1) == '#'
 end
 
-local function ledgerOf(key)
-  local last = call('ZRANGE', key, '-1', '-1')[1]
-  return isLedger(last) and last
-end
-
 local function entryName(id, unit)
   return unit == 1 and id or id .. '+' .. unit
 end
@@ -50,19 +45,25 @@ local function readLedger(window, member)
   end
 end
 
--- Removes the entries that have left a window, and keeps what stays for the rest of the batch.
--- 'live' counts the entries, and 'folded' is the ledger's total.
-local function open(key, per)
-  if windows[key] then return windows[key] end
-  local window = { key = key, start = micros - per * 1000, live = call('ZCARD', key), folded = 0, blockEnd = 0 }
-  if window.live > 0 then window.live = window.live - call('ZREMRANGEBYSCORE', key, '-inf', text[window.start]) end
-  local ledger = window.live > 0 and ledgerOf(key)
-  if ledger then
-    window.live = window.live - 1
-    readLedger(window, ledger)
-  end
+-- Removes the entries that have left a window. Gives how many stay, and the ledger's member if there is one.
+local function trim(key, per)
+  local size = call('ZCARD', key)
+  if size > 0 then size = size - call('ZREMRANGEBYSCORE', key, '-inf', text[micros - per * 1000]) end
+  local last = size > 0 and call('ZRANGE', key, '-1', '-1')[1]
+  if last and isLedger(last) then return size - 1, last end
+  return size
+end
+
+-- Keeps what 'trim' has found for the rest of the batch. 'live' counts the entries, and 'folded' is the ledger's total.
+local function remember(key, per, live, member)
+  local window = { key = key, start = micros - per * 1000, live = live, folded = 0, blockEnd = 0 }
+  if member then readLedger(window, member) end
   windows[key] = window
   return window
+end
+
+local function open(key, per)
+  return windows[key] or remember(key, per, trim(key, per))
 end
 
 -- Adds to the amount of the slot that has this time. A negative amount takes away.
@@ -86,9 +87,12 @@ local function endOf(window)
   return math.max(math.max(latest, micros) + (micros - window.start), window.blockEnd)
 end
 
+local function keepFor(key, span)
+  if expires then call('PEXPIRE', key, text[span + 1]) else call('PERSIST', key) end
+end
+
 local function setExpiry(window)
-  local span = math.ceil((endOf(window) - micros) / 1000)
-  if expires then call('PEXPIRE', window.key, text[span + 1]) else call('PERSIST', window.key) end
+  keepFor(window.key, math.ceil((endOf(window) - micros) / 1000))
 end
 
 -- The ledger's score is the window's end, which keeps it last in the set for as long as anything in it counts.
@@ -149,8 +153,6 @@ local function add(window, id, cost, time)
   for unit = 2, entries do call('ZADD', key, score, entryName(id, unit)) end
   window.live = window.live + entries
   if cost > entries then enter(window, time, cost - entries) end
-  -- Saving the ledger moves its score to the window's new end.
-  if window.member then unsaved[key] = window end
   setExpiry(window)
   return true
 end

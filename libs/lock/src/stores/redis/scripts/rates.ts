@@ -4,9 +4,6 @@ import { Code, OPEN_BATCH, RUN_ACTIONS, script } from './script.js';
 
 const Verdict = { Refused: 0, Allowed: 1, Blocks: 2 } as const;
 
-/** Begins the name of each entry, which tells it from those of release 0.2.0. */
-export const ENTRY_MARK = '@';
-
 /** Reads the reply to `count`. */
 export function readVerdict(reply: number | unknown[], limit: number): RateVerdict {
   if (typeof reply === 'number') {
@@ -42,24 +39,13 @@ local actions = {}
 local probe = redis.pcall('ZADD', KEYS[1], 'XX', '0', '')
 local outOfMemory = type(probe) == 'table' and string.find(probe.err, 'OOM', 1, true) and probe
 
--- Most calls cost 1, and find room in a window with no ledger. This counts such a call in five commands, and gives its
--- verdict as one number, since Redis's CPU is what limits their rate. For any other call it gives nothing.
-local score, byte, MARK = text[micros], string.byte, string.byte('${ENTRY_MARK}')
-local function countPlainCall(key, id, per, limit)
-  call('ZREMRANGEBYSCORE', key, '-inf', text[micros - per * 1000])
-  local live, age = call('ZCOUNT', key, '0', score), 0
-  if live >= limit then return nil end
-  -- This range is the oldest entry alone, unless there is a member with a score in the future, as a ledger has.
-  local oldest = call('ZRANGE', key, '0', text[0 - live], 'WITHSCORES')
-  if oldest[1] then
-    if live == 0 or oldest[3] then return nil end
-    -- A ledger that has ended would pass for an entry. It outlives every entry with the mark, but not those of 0.2.0.
-    if byte(oldest[1]) ~= MARK and ledgerOf(key) then return nil end
-    age = micros - oldest[2]
-  end
-  if call('ZADD', key, 'NX', score, id) == 0 then return nil end
-  if expires then call('PEXPIRE', key, text[per + 1]) else call('PERSIST', key) end
-  return (per - (age - age % 1000) / 1000) * limit + (limit - live - 1)
+-- Most calls cost 1, and find room in a window with no ledger. This counts such a call, and gives its verdict as one
+-- number, since building a window's table and a list to reply with would take Redis a third longer.
+local function countPlainCall(key, id, per, limit, live)
+  if call('ZADD', key, 'NX', text[micros], id) == 0 then return nil end
+  keepFor(key, per)
+  local age = live > 0 and math.max(micros - call('ZRANGE', key, '0', '0', 'WITHSCORES')[2], 0) or 0
+  return math.ceil(per - age / 1000) * limit + (limit - live - 1)
 end
 
 -- These are given back if they succeed. An attempt that has ended otherwise is settled, or in the ledger.
@@ -82,13 +68,17 @@ end
 
 function actions.count(key, id, per, limit, cost, blockFor, attemptSpan)
   if id ~= caller then caller, refused, countedEnd = id, false, 0 end
-  local plain = cost == 1 and per * limit < EXACT_MAX and not (windows[key] or refused or outOfMemory)
-  local reply = plain and countPlainCall(key, id, per, limit)
-  if reply then
-    noteCounted(key, per, cost)
-    return reply
+  if not windows[key] then
+    local live, ledger = trim(key, per)
+    local plain = cost == 1 and live < limit and per * limit < EXACT_MAX and not (ledger or refused or outOfMemory)
+    local reply = plain and countPlainCall(key, id, per, limit, live)
+    if reply then
+      noteCounted(key, per, cost)
+      return reply
+    end
+    remember(key, per, live, ledger)
   end
-  local window, verdict, retryAfter = open(key, per), ALLOWED, 0
+  local window, verdict, retryAfter = windows[key], ALLOWED, 0
   local used = window.live + window.folded
   local surplus, blocked = used + math.max(cost, 1) - limit, window.blockEnd > micros
   if cost > 0 and (surplus > 0 or blocked) then
