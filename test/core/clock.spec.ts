@@ -1,4 +1,4 @@
-import { Alarm } from '../../libs/lock/src/core/clock';
+import { Alarm } from '../../libs/lock/src/core/time/clock';
 
 beforeAll(() => void jest.useFakeTimers());
 

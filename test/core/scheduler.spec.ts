@@ -1,6 +1,6 @@
 import fc from 'fast-check';
-import { now } from '../../libs/lock/src/core/clock';
-import { Scheduler } from '../../libs/lock/src/core/scheduler';
+import { now } from '../../libs/lock/src/core/time/clock';
+import { Scheduler } from '../../libs/lock/src/core/time/scheduler';
 import { range } from '../contract/helpers';
 import { runs } from '../stores/properties/runs';
 

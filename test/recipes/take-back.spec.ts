@@ -1,4 +1,4 @@
-import { answer, failure } from '../../libs/lock/src/core/store';
+import { answer, failure } from '../../libs/lock/src/core/contract/store';
 import { Change } from '../../libs/lock/src/recipes/take-back';
 
 const lost = (sent: boolean) => Promise.resolve(failure(new Error('away'), sent));

@@ -60,7 +60,7 @@ describe('waiting', () => {
   onAllButQuorum.alone(
     'a waiter is handed the lock by a wake-up, without asking again',
     async ({ a, b, key }) => {
-      const limits = jest.requireActual<any>('../../../libs/lock/src/core/time-limits');
+      const limits = jest.requireActual<any>('../../../libs/lock/src/core/time/time-limits');
       const recheck = jest.spyOn(limits, 'recheckInterval').mockReturnValue(Infinity);
       const keepAlive = jest.spyOn(limits, 'keepAliveInterval').mockReturnValue(Infinity);
       try {
@@ -169,7 +169,7 @@ describe('waiting', () => {
     async ({ a, b, key }) => {
       // The real cap would take most of a gigabyte to reach here.
       const cap = jest.replaceProperty(
-        jest.requireActual<any>('../../../libs/lock/src/core/claim-key'),
+        jest.requireActual<any>('../../../libs/lock/src/core/claims/claim-key'),
         'WAITERS_MAX',
         5,
       );

@@ -20,7 +20,7 @@ import { Locked, LockUnavailableError, RateLimited } from 'nestjs-locked';
 import { Strategy } from 'passport-local';
 import { defer, EMPTY, Observable, retry } from 'rxjs';
 import { decorate } from '../../../libs/lock/src/nest/decorators/decorate';
-import { failure } from '../../../libs/lock/src/core/store';
+import { failure } from '../../../libs/lock/src/core/contract/store';
 import { RedisRates } from '../../../libs/lock/src/stores/redis/features/redis-rates';
 import { eventually, failureOf, platforms, startApp, startContext, useRedis } from '../harness';
 

@@ -1,7 +1,7 @@
 // The stores themselves, on a clock that the test sets. Import this before anything from the library.
 import { Log } from '../../../libs/lock/src/core/log';
-import { Scheduler } from '../../../libs/lock/src/core/scheduler';
-import type { Instance } from '../../../libs/lock/src/core/store';
+import { Scheduler } from '../../../libs/lock/src/core/time/scheduler';
+import type { Instance } from '../../../libs/lock/src/core/contract/store';
 import { RedisStore } from '../../../libs/lock/src/stores/redis/redis-store';
 import { Sweeper } from '../../../libs/lock/src/stores/redis/cleanup/sweeper';
 import { resolveTarget } from '../../../libs/lock/src/stores/redis/connection/target';
@@ -109,7 +109,7 @@ export type Rig = Awaited<ReturnType<typeof startRig>>;
 export function memoryStoreOn(clock: () => number) {
   let Store;
   jest.isolateModules(() => {
-    jest.requireActual<any>('../../../libs/lock/src/core/clock').now = clock;
+    jest.requireActual<any>('../../../libs/lock/src/core/time/clock').now = clock;
     Store = jest.requireActual<any>('../../../libs/lock/src/stores/memory/memory-store').MemoryLockStore;
   });
   return Store;

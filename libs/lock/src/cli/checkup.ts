@@ -1,7 +1,7 @@
 // Judges a Redis for the command line. It tries what start-up tries, but joins no roster and leaves no key behind.
-import { orAfter } from '../core/clock.js';
+import { orAfter } from '../core/time/clock.js';
 import { describe } from '../core/log.js';
-import { DEFAULT_WAIT } from '../core/time-limits.js';
+import { DEFAULT_WAIT } from '../core/time/time-limits.js';
 import { Connection } from '../stores/redis/connection/connection.js';
 import { evictionRisk, type EvictionSettings } from '../stores/redis/connection/eviction.js';
 import { sendHeartbeat } from '../stores/redis/recovery/heartbeat.js';

@@ -1,6 +1,6 @@
 import { printable } from '../core/log.js';
-import type { JobState } from '../core/recipe-store.js';
-import type { LockState } from '../core/store.js';
+import type { JobState } from '../core/contract/recipe-store.js';
+import type { LockState } from '../core/contract/store.js';
 import type { ListedLock, LockService } from '../nest/lock.service.js';
 import { Names } from '../stores/redis/names.js';
 import { findResult } from './results.js';

@@ -1,8 +1,8 @@
 import { Cluster } from 'ioredis';
-import { ClaimTable } from '../core/claim-table.js';
-import { orAfter } from '../core/clock.js';
+import { ClaimTable } from '../core/claims/claim-table.js';
+import { orAfter } from '../core/time/clock.js';
 import { Log } from '../core/log.js';
-import { DEFAULT_WAIT } from '../core/time-limits.js';
+import { DEFAULT_WAIT } from '../core/time/time-limits.js';
 import { majorityOf } from '../stores/quorum/vote.js';
 import { checkServer, type Checkup, faultOf, type Member } from './checkup.js';
 import type { EvictionSettings } from '../stores/redis/connection/eviction.js';

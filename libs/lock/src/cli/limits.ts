@@ -1,7 +1,7 @@
 // What `show` says of a key that is rate-limited or paced.
 import ms from 'ms';
-import type { RateState } from '../core/recipe-store.js';
-import { type LockState, WAITERS_SHOWN } from '../core/store.js';
+import type { RateState } from '../core/contract/recipe-store.js';
+import { type LockState, WAITERS_SHOWN } from '../core/contract/store.js';
 import type { LockService } from '../nest/lock.service.js';
 import { paceNames } from '../recipes/limits/pace-terms.js';
 import { findWindows } from '../recipes/limits/rate-limit.js';

@@ -1,7 +1,7 @@
 import ms from 'ms';
 import { printable } from '../core/log.js';
-import type { JobState } from '../core/recipe-store.js';
-import type { LockHolder, LockWaiter } from '../core/store.js';
+import type { JobState } from '../core/contract/recipe-store.js';
+import type { LockHolder, LockWaiter } from '../core/contract/store.js';
 import type { ListedLock } from '../nest/lock.service.js';
 
 const HEADINGS = ['KEY', 'LABEL', 'HOLDER', 'ID', 'AGE', 'TIME LEFT', 'WAITERS'];

@@ -1,4 +1,4 @@
-import { now, orAfter, sleep } from '../core/clock.js';
+import { now, orAfter, sleep } from '../core/time/clock.js';
 import { describe, printable } from '../core/log.js';
 import type { Output } from './commands.js';
 

@@ -1,22 +1,22 @@
-import { LockCall } from './acquire.js';
-import { type Cancellation, Canceller } from './cancellation.js';
-import { ClaimTable } from './claim-table.js';
-import { Alarm, now, sleep } from './clock.js';
-import { Deadline } from './deadline.js';
+import { LockCall } from './claims/acquire.js';
+import { type Cancellation, Canceller } from './time/cancellation.js';
+import { ClaimTable } from './claims/claim-table.js';
+import { Alarm, now, sleep } from './time/clock.js';
+import { Deadline } from './time/deadline.js';
 import { LockError, LockUnavailableError } from './errors.js';
 import { type Census, channels } from './events.js';
-import { HeldLock } from './held-lock.js';
-import type { LockRequest } from './lock-request.js';
+import { HeldLock } from './holding/held-lock.js';
+import type { LockRequest } from './claims/lock-request.js';
 import type { Log } from './log.js';
 import type { Note } from './note.js';
 import type { Settings } from './options.js';
-import type { LockStore, RecipeStore } from './recipe-store.js';
-import type { ResultStore } from './result-store.js';
-import { runWork, type Work } from './run-work.js';
+import type { LockStore, RecipeStore } from './contract/recipe-store.js';
+import type { ResultStore } from './contract/result-store.js';
+import { runWork, type Work } from './holding/run-work.js';
 import { finishRunningWork, isBusy, serveCurrentCalls } from './shutdown.js';
-import type { Answer, LockState, Reply } from './store.js';
-import { requestExpiry } from './time-limits.js';
-import type { Transactions } from './transaction.js';
+import type { Answer, LockState, Reply } from './contract/store.js';
+import { requestExpiry } from './time/time-limits.js';
+import type { Transactions } from './transactions/transaction.js';
 
 /** One attempt at something other than a lock. It must do nothing if it arrives after `expiresAt`. */
 type Question<T> = (expiresAt: number) => Reply<Answer<T>>;

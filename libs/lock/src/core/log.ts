@@ -1,4 +1,4 @@
-import { Alarm, now } from './clock.js';
+import { Alarm, now } from './time/clock.js';
 
 const MINUTE = 60_000;
 const LINES_A_MINUTE = 100;

@@ -1,4 +1,4 @@
-import { DEFAULT_WAIT } from './time-limits.js';
+import { DEFAULT_WAIT } from './time/time-limits.js';
 import { choice, count, duration, type Duration, flag, knownOptions, leaseLength, refuse } from './values.js';
 
 /** The options for which the module can set defaults. */

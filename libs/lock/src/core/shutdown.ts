@@ -1,8 +1,8 @@
-import type { ClaimTable } from './claim-table.js';
-import { pollUntil } from './clock.js';
+import type { ClaimTable } from './claims/claim-table.js';
+import { pollUntil } from './time/clock.js';
 import { LockUnavailableError } from './errors.js';
-import type { Lease } from './lease.js';
-import { GRACE } from './time-limits.js';
+import type { Lease } from './holding/lease.js';
+import { GRACE } from './time/time-limits.js';
 
 /** Whether shutdown has anything to wait for. */
 export function isBusy(table: ClaimTable): boolean {

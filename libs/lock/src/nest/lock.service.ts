@@ -1,11 +1,11 @@
 import type { Observable } from 'rxjs';
-import type { LockRequest } from '../core/lock-request.js';
+import type { LockRequest } from '../core/claims/lock-request.js';
 import { LockBusyError, LockDeadlockError } from '../core/errors.js';
 import type { Lock, LockedWork } from '../core/lock.js';
 import type { LockManager } from '../core/lock-manager.js';
 import { isWriter, type Labelled, labelOf, type LockOptions, resolveSettings } from '../core/options.js';
-import type { JobState, RateLimitResult } from '../core/recipe-store.js';
-import type { LockState } from '../core/store.js';
+import type { JobState, RateLimitResult } from '../core/contract/recipe-store.js';
+import type { LockState } from '../core/contract/store.js';
 import { duration, keyList, knownOptions, oneKey, refuse, wellFormed } from '../core/values.js';
 import { valueOf } from '../recipes/idempotent/call.js';
 import { idempotent } from '../recipes/idempotent/idempotent.js';

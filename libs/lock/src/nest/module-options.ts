@@ -3,7 +3,7 @@ import { LockManager } from '../core/lock-manager.js';
 import { Log } from '../core/log.js';
 import { type MetaSource, noteWriter } from '../core/note.js';
 import { DEFAULT_NAMES, DEFAULTS, type LockDefaults, resolveSettings } from '../core/options.js';
-import type { LockStore } from '../core/recipe-store.js';
+import type { LockStore } from '../core/contract/recipe-store.js';
 import { choice, type Duration, flag, refuse, wellFormed } from '../core/values.js';
 import { encryptionKeys } from '../recipes/idempotent/encryption.js';
 import { setFormat } from '../recipes/idempotent/terms.js';

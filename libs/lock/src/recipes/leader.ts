@@ -1,12 +1,12 @@
 import { once } from 'node:events';
-import { detached, now, Sleeper } from '../core/clock.js';
+import { detached, now, Sleeper } from '../core/time/clock.js';
 import { LockLostError, LockUnavailableError } from '../core/errors.js';
-import type { HeldLock } from '../core/held-lock.js';
+import type { HeldLock } from '../core/holding/held-lock.js';
 import type { LockedWork } from '../core/lock.js';
 import type { LockManager } from '../core/lock-manager.js';
 import { describe } from '../core/log.js';
 import type { Settings } from '../core/options.js';
-import { exhaust, isStream } from '../core/streams.js';
+import { exhaust, isStream } from '../core/holding/streams.js';
 
 /** A campaign to lead. */
 export interface Leadership {

@@ -1,5 +1,5 @@
-import { Canceller } from '../core/cancellation.js';
-import { Alarm } from '../core/clock.js';
+import { Canceller } from '../core/time/cancellation.js';
+import { Alarm } from '../core/time/clock.js';
 
 const FOUND = new Error('the wait is no longer needed');
 

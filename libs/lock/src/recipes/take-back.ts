@@ -1,7 +1,7 @@
-import { Alarm, now } from '../core/clock.js';
+import { Alarm, now } from '../core/time/clock.js';
 import type { LockManager } from '../core/lock-manager.js';
-import type { Answer, Reply } from '../core/store.js';
-import { DEFAULT_WAIT, RETRY_LATER } from '../core/time-limits.js';
+import type { Answer, Reply } from '../core/contract/store.js';
+import { DEFAULT_WAIT, RETRY_LATER } from '../core/time/time-limits.js';
 
 /** The attempts at one change to the store, which is undone if its call is refused in the end. */
 export class Change {

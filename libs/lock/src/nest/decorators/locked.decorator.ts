@@ -1,6 +1,6 @@
 import type { Observable } from 'rxjs';
 import { LockBusyError, LockLostError } from '../../core/errors.js';
-import type { HeldLock } from '../../core/held-lock.js';
+import type { HeldLock } from '../../core/holding/held-lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { isWriter, labelOf, type LockOptions, OPTION_NAMES, resolveSettings } from '../../core/options.js';
 import { choice, count } from '../../core/values.js';

@@ -1,9 +1,9 @@
 // One call, on its way through one wrapper's policies.
-import type { Cancellation } from '../../core/cancellation.js';
+import type { Cancellation } from '../../core/time/cancellation.js';
 import { isRefusal, LockUnavailableError } from '../../core/errors.js';
-import type { HeldLock } from '../../core/held-lock.js';
+import type { HeldLock } from '../../core/holding/held-lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
-import type { OuterCode, Transaction } from '../../core/transaction.js';
+import type { OuterCode, Transaction } from '../../core/transactions/transaction.js';
 import { isHarmfullyLost } from '../../recipes/limits/turn.js';
 import { findManager, noManager } from '../binding.js';
 import { dropEvent, isListener } from '../jobs/listeners.js';

@@ -1,6 +1,6 @@
 // A policy is what one of our decorators adds to a method. The method's wrapper runs its policies in the written order.
 import type { IncomingMessage } from 'node:http';
-import type { Cancellation } from '../../core/cancellation.js';
+import type { Cancellation } from '../../core/time/cancellation.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import type { Charge, Tally } from '../limits/tally.js';
 import type { RouteArgument } from '../nest-metadata.js';

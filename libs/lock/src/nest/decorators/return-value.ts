@@ -1,5 +1,5 @@
 import { from, isObservable, lastValueFrom, mergeMap, Observable, observable, of } from 'rxjs';
-import { type Cancellation, fromSubscription } from '../../core/cancellation.js';
+import { type Cancellation, fromSubscription } from '../../core/time/cancellation.js';
 import type { DecoratedMethod } from './policy.js';
 
 /** What lets a promise pass for the stream that it gives. */

@@ -1,5 +1,5 @@
 // Works out which tick a cron job is firing for. @nestjs/schedule and cron are not imported, but known by their shape.
-import { now } from '../../core/clock.js';
+import { now } from '../../core/time/clock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import type { Tick } from './firing.js';
 

@@ -2,7 +2,7 @@
 // a decorator around a scheduled method may well drop its arguments.
 import { AsyncLocalStorage } from 'node:async_hooks';
 import { isObservable, Observable } from 'rxjs';
-import type { Turn } from '../../core/recipe-store.js';
+import type { Turn } from '../../core/contract/recipe-store.js';
 import type { DecoratedMethod } from '../decorators/policy.js';
 
 export interface Tick {

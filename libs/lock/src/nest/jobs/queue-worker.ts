@@ -1,9 +1,9 @@
 // BullMQ's side of a refusal. It is known by its shape, so that it need not be installed.
-import { sleep } from '../../core/clock.js';
+import { sleep } from '../../core/time/clock.js';
 import { RateLimitError } from '../../core/errors.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { describe } from '../../core/log.js';
-import { REQUEUE_MAX, REQUEUE_STEP } from '../../core/time-limits.js';
+import { REQUEUE_MAX, REQUEUE_STEP } from '../../core/time/time-limits.js';
 import type { HostedMethod } from '../decorators/policy.js';
 import { isQueueProcessor } from '../nest-metadata.js';
 

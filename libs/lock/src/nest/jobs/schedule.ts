@@ -1,7 +1,7 @@
 // Tells a scheduler's call from one made by hand. A job's schedule is moved from its method to a second method beside it,
 // its tick entry. Only the scheduler knows of that, so a call that comes through it is the scheduler's.
 import { randomUUID } from 'node:crypto';
-import { now } from '../../core/clock.js';
+import { now } from '../../core/time/clock.js';
 import { periodicTurn } from '../../recipes/jobs/run-once.js';
 import { findManager, noManager } from '../binding.js';
 import { cronJobs, fireCron } from './cron-ticks.js';

@@ -1,6 +1,6 @@
 // What one call has counted against its limits, and what becomes of those counts.
 import { finished } from 'node:stream';
-import { Alarm } from '../../core/clock.js';
+import { Alarm } from '../../core/time/clock.js';
 import { RateLimitError } from '../../core/errors.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { ATTEMPT_MAX, Count, countTogether, type Rate } from '../../recipes/limits/count.js';

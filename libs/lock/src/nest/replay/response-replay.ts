@@ -1,7 +1,7 @@
 // An idempotent call that a route received: its result is the response, and a replay sends that again.
-import { orAfter } from '../../core/clock.js';
-import type { HeldLock } from '../../core/held-lock.js';
-import { DEFAULT_WAIT } from '../../core/time-limits.js';
+import { orAfter } from '../../core/time/clock.js';
+import type { HeldLock } from '../../core/holding/held-lock.js';
+import { DEFAULT_WAIT } from '../../core/time/time-limits.js';
 import type { Replay, Route } from '../../recipes/idempotent/call.js';
 import type { Flight } from '../../recipes/idempotent/flight.js';
 import { A_STREAM, FAILED_LATER, type KeptResult } from '../../recipes/idempotent/kept-result.js';

@@ -1,8 +1,8 @@
 import type { ServerResponse } from 'node:http';
 import { HttpException } from '@nestjs/common';
-import type { Cancel, Cancellation } from '../../core/cancellation.js';
+import type { Cancel, Cancellation } from '../../core/time/cancellation.js';
 import { isRefusal } from '../../core/errors.js';
-import type { RateLimitResult } from '../../core/recipe-store.js';
+import type { RateLimitResult } from '../../core/contract/recipe-store.js';
 import { HeldHead } from './event-stream.js';
 
 /** Express's response, or Fastify's reply. */

@@ -2,7 +2,7 @@
 import { finished, Stream } from 'node:stream';
 import { StreamableFile } from '@nestjs/common';
 import { LockLostError } from '../../core/errors.js';
-import type { HeldLock } from '../../core/held-lock.js';
+import type { HeldLock } from '../../core/holding/held-lock.js';
 import type { HttpCall } from './http-call.js';
 
 /** Keeps the lock until the response has ended, if the method has left it to a stream. */

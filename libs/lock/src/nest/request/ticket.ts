@@ -1,7 +1,7 @@
 // How a request gets past someone else's decorator to our wrapper below it. It travels in a ticket: one more argument,
 // which that wrapper takes out again. The async context would not do, since a decorator that queues calls starts one in
 // the context of another, and one user would get another's lock or result.
-import type { Transaction } from '../../core/transaction.js';
+import type { Transaction } from '../../core/transactions/transaction.js';
 import type { Incoming } from './incoming.js';
 
 /** One call, as a wrapper received it. */

@@ -1,8 +1,8 @@
 // Tells a listener that its emitter awaits, which may join the emitter's locks, from one that must queue for them
-// (see core/emitter.ts).
+// (see core/transactions/emitter.ts).
 import { setImmediate } from 'node:timers/promises';
-import { now } from '../../core/clock.js';
-import { type Emitter, listenTo } from '../../core/emitter.js';
+import { now } from '../../core/time/clock.js';
+import { type Emitter, listenTo } from '../../core/transactions/emitter.js';
 import type { LockManager } from '../../core/lock-manager.js';
 
 /** How long a listener waits for the commit if it may be awaited unseen, as after `return events.emitAsync()`. */

@@ -1,8 +1,8 @@
 // Follows MikroORM's transactions through its event subscribers.
-import { Alarm } from '../../core/clock.js';
+import { Alarm } from '../../core/time/clock.js';
 import type { LockManager } from '../../core/lock-manager.js';
-import { RETRY_LATER } from '../../core/time-limits.js';
-import { type Outcome, Transaction } from '../../core/transaction.js';
+import { RETRY_LATER } from '../../core/time/time-limits.js';
+import { type Outcome, Transaction } from '../../core/transactions/transaction.js';
 
 /** The driver's transaction: Knex's in version 6, and Kysely's in 7. */
 interface DriverTransaction {

@@ -12,10 +12,10 @@ import {
   Subject,
   tap,
 } from 'rxjs';
-import { Alarm } from '../../core/clock.js';
+import { Alarm } from '../../core/time/clock.js';
 import type { LockManager } from '../../core/lock-manager.js';
-import { SUBSCRIBER_WAIT } from '../../core/time-limits.js';
-import type { Outcome, OuterCode, Transaction } from '../../core/transaction.js';
+import { SUBSCRIBER_WAIT } from '../../core/time/time-limits.js';
+import type { Outcome, OuterCode, Transaction } from '../../core/transactions/transaction.js';
 import { alsoStream } from '../decorators/return-value.js';
 
 /** A call that the outer code has made to one of our wrappers. */

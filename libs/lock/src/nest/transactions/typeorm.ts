@@ -2,7 +2,7 @@
 // So its context is read here, as version 0.5 keeps it: in layers, each with an entity manager and the hooks for that.
 import type { EventEmitter } from 'node:events';
 import type { LockManager } from '../../core/lock-manager.js';
-import { Transaction } from '../../core/transaction.js';
+import { Transaction } from '../../core/transactions/transaction.js';
 import { typeormTransactionalStorage } from '../optional.cjs';
 
 const HOOKS = '@transactional/hook';

@@ -1,5 +1,5 @@
-import type { Cancellation } from '../../core/cancellation.js';
-import type { HeldLock } from '../../core/held-lock.js';
+import type { Cancellation } from '../../core/time/cancellation.js';
+import type { HeldLock } from '../../core/holding/held-lock.js';
 import type { Fingerprint } from './fingerprint.js';
 import type { Flight } from './flight.js';
 import type { KeptResult } from './kept-result.js';

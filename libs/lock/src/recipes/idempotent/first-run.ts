@@ -1,11 +1,11 @@
 // Runs an idempotent call's work under its lock, and decides what is remembered of it.
 import { HttpException } from '@nestjs/common';
 import { LockError, LockLostError } from '../../core/errors.js';
-import type { HeldLock } from '../../core/held-lock.js';
+import type { HeldLock } from '../../core/holding/held-lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { describe } from '../../core/log.js';
-import type { StoredResult } from '../../core/result-store.js';
-import { stillOpen, Transaction } from '../../core/transaction.js';
+import type { StoredResult } from '../../core/contract/result-store.js';
+import { stillOpen, Transaction } from '../../core/transactions/transaction.js';
 import type { IdempotentCall } from './call.js';
 import { writeHead } from './fingerprint.js';
 import type { Flight } from './flight.js';

@@ -1,5 +1,5 @@
-import { haveEnded, stillOpen, Transaction, visible } from '../../core/transaction.js';
-import type { StoredResult } from '../../core/result-store.js';
+import { haveEnded, stillOpen, Transaction, visible } from '../../core/transactions/transaction.js';
+import type { StoredResult } from '../../core/contract/result-store.js';
 
 /** `'rolledBack'`: the innermost database transaction was, which proves that the work's writes are undone. */
 export type Verdict = 'committed' | 'rolledBack' | 'failed';

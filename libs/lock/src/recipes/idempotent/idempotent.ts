@@ -1,5 +1,5 @@
-import { type Cancellation, either, fromSignal } from '../../core/cancellation.js';
-import { now, orAfter, sleep } from '../../core/clock.js';
+import { type Cancellation, either, fromSignal } from '../../core/time/cancellation.js';
+import { now, orAfter, sleep } from '../../core/time/clock.js';
 import {
   IdempotencyMismatchError,
   LockBusyError,
@@ -8,13 +8,13 @@ import {
   ResultNotKeptError,
 } from '../../core/errors.js';
 import { channels } from '../../core/events.js';
-import type { HeldLock } from '../../core/held-lock.js';
+import type { HeldLock } from '../../core/holding/held-lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
-import { Piggyback } from '../../core/piggyback.js';
-import type { ResultStore, Saved, StoredResult } from '../../core/result-store.js';
-import { answer, type Claim } from '../../core/store.js';
-import { DEFAULT_WAIT, OUT_OF_TOUCH, RESAVE_FOR, RETRY_LATER } from '../../core/time-limits.js';
-import { awaitedBy, type Transaction } from '../../core/transaction.js';
+import { Piggyback } from '../../core/claims/piggyback.js';
+import type { ResultStore, Saved, StoredResult } from '../../core/contract/result-store.js';
+import { answer, type Claim } from '../../core/contract/store.js';
+import { DEFAULT_WAIT, OUT_OF_TOUCH, RESAVE_FOR, RETRY_LATER } from '../../core/time/time-limits.js';
+import { awaitedBy, type Transaction } from '../../core/transactions/transaction.js';
 import { Poller } from '../poller.js';
 import type { Answer, IdempotentCall, Replay } from './call.js';
 import { isRepeated, readHead } from './fingerprint.js';

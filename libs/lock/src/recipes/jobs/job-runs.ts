@@ -1,13 +1,13 @@
 // The record of each job's last run.
 import { catchError, concatWith, defer, finalize, ignoreElements, isObservable } from 'rxjs';
-import { now } from '../../core/clock.js';
+import { now } from '../../core/time/clock.js';
 import { LockUnavailableError } from '../../core/errors.js';
-import type { HeldLock } from '../../core/held-lock.js';
+import type { HeldLock } from '../../core/holding/held-lock.js';
 import type { LockedWork } from '../../core/lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
-import type { JobState, JobStore, RunOutcome, RunReport } from '../../core/recipe-store.js';
-import type { Claim } from '../../core/store.js';
-import { isStream, type Stream } from '../../core/streams.js';
+import type { JobState, JobStore, RunOutcome, RunReport } from '../../core/contract/recipe-store.js';
+import type { Claim } from '../../core/contract/store.js';
+import { isStream, type Stream } from '../../core/holding/streams.js';
 
 const LIST_PAGE = 64;
 

@@ -1,12 +1,12 @@
-import { now, sleep } from '../../core/clock.js';
+import { now, sleep } from '../../core/time/clock.js';
 import { LockBusyError, LockDeadlockError, LockUnavailableError } from '../../core/errors.js';
 import { channels, type SkipReason } from '../../core/events.js';
-import type { HeldLock } from '../../core/held-lock.js';
+import type { HeldLock } from '../../core/holding/held-lock.js';
 import type { LockedWork } from '../../core/lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { describe } from '../../core/log.js';
-import type { Turn } from '../../core/recipe-store.js';
-import { GRACE, OVERRUN_MAX, RETRY_LATER, RUN_KEPT, TURN_CHECK } from '../../core/time-limits.js';
+import type { Turn } from '../../core/contract/recipe-store.js';
+import { GRACE, OVERRUN_MAX, RETRY_LATER, RUN_KEPT, TURN_CHECK } from '../../core/time/time-limits.js';
 import { type Duration, finiteDuration } from '../../core/values.js';
 import { recorded, runLock } from './job-runs.js';
 import { Poller } from '../poller.js';

@@ -1,9 +1,9 @@
-import { now, orAfter } from '../../core/clock.js';
+import { now, orAfter } from '../../core/time/clock.js';
 import type { LockManager } from '../../core/lock-manager.js';
-import { Piggyback } from '../../core/piggyback.js';
-import type { JobStore, TurnRequest, TurnState } from '../../core/recipe-store.js';
-import { type Answer, type Claim, failure, type Reply } from '../../core/store.js';
-import { RETRY_LATER, TURN_CHECK } from '../../core/time-limits.js';
+import { Piggyback } from '../../core/claims/piggyback.js';
+import type { JobStore, TurnRequest, TurnState } from '../../core/contract/recipe-store.js';
+import { type Answer, type Claim, failure, type Reply } from '../../core/contract/store.js';
+import { RETRY_LATER, TURN_CHECK } from '../../core/time/time-limits.js';
 import { Change } from '../take-back.js';
 
 /** Why a turn is not there for this call to take. */

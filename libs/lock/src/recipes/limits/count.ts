@@ -1,4 +1,4 @@
-import { now, orAfter } from '../../core/clock.js';
+import { now, orAfter } from '../../core/time/clock.js';
 import { LockUnavailableError } from '../../core/errors.js';
 import { channels, type LockEvent } from '../../core/events.js';
 import type { AskOptions, LockManager } from '../../core/lock-manager.js';
@@ -10,9 +10,9 @@ import {
   type RateStore,
   type RateVerdict,
   SETTLED,
-} from '../../core/recipe-store.js';
-import type { Answer, Reply } from '../../core/store.js';
-import { DEFAULT_WAIT, OUTAGE_TRY, requestExpiry } from '../../core/time-limits.js';
+} from '../../core/contract/recipe-store.js';
+import type { Answer, Reply } from '../../core/contract/store.js';
+import { DEFAULT_WAIT, OUTAGE_TRY, requestExpiry } from '../../core/time/time-limits.js';
 import { Change } from '../take-back.js';
 
 /** An attempt whose outcome is not known after this long is taken to have failed. */

@@ -1,11 +1,11 @@
 // Runs a paced call's work in its turn, and keeps its places for as long as the work, or its stream, goes on.
 import { finished, Readable, Stream as NodeStream } from 'node:stream';
 import { isGeneratorObject } from 'node:util/types';
-import { Alarm } from '../../core/clock.js';
+import { Alarm } from '../../core/time/clock.js';
 import { LockLostError } from '../../core/errors.js';
 import type { LockManager } from '../../core/lock-manager.js';
-import { isStream, lockedStream, type RunLocked, type Stream } from '../../core/streams.js';
-import { SUBSCRIBER_WAIT } from '../../core/time-limits.js';
+import { isStream, lockedStream, type RunLocked, type Stream } from '../../core/holding/streams.js';
+import { SUBSCRIBER_WAIT } from '../../core/time/time-limits.js';
 import { type PacedCall, takeTurn } from './take-turn.js';
 import type { HeldTurn } from './turn.js';
 

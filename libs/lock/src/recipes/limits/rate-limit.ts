@@ -1,7 +1,7 @@
 import { LockError, LockUnavailableError } from '../../core/errors.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { type Labelled, labelOf } from '../../core/options.js';
-import type { RateLimitResult, RateState } from '../../core/recipe-store.js';
+import type { RateLimitResult, RateState } from '../../core/contract/recipe-store.js';
 import { choice, type Duration, finiteDuration, knownOptions, refuse } from '../../core/values.js';
 import { Count, type Rate } from './count.js';
 

@@ -1,12 +1,12 @@
 // How a paced call gets its turn. It queues for a gate, which is a plain lock. Only the gate's holder collects places
 // and asks the windows, so calls start in order, heavy ones neither deadlock nor starve, and a long queue costs nothing.
-import { type Cancellation, either, fromSignal } from '../../core/cancellation.js';
-import { now, Sleeper } from '../../core/clock.js';
+import { type Cancellation, either, fromSignal } from '../../core/time/cancellation.js';
+import { now, Sleeper } from '../../core/time/clock.js';
 import { isRefusal, LockBusyError, LockDeadlockError, LockUnavailableError } from '../../core/errors.js';
 import { channels } from '../../core/events.js';
-import type { HeldLock } from '../../core/held-lock.js';
+import type { HeldLock } from '../../core/holding/held-lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
-import { GRACE, RECHECK } from '../../core/time-limits.js';
+import { GRACE, RECHECK } from '../../core/time/time-limits.js';
 import { Count, countTogether } from './count.js';
 import { marginOf, paceNames, type PaceTerms } from './pace-terms.js';
 import { HeldTurn, turnOf } from './turn.js';

@@ -1,5 +1,5 @@
 import { channels } from '../../core/events.js';
-import type { HeldLock } from '../../core/held-lock.js';
+import type { HeldLock } from '../../core/holding/held-lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { describe } from '../../core/log.js';
 import { type Duration, finiteDuration, refuse } from '../../core/values.js';

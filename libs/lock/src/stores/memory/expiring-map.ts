@@ -1,4 +1,4 @@
-import { now } from '../../core/clock.js';
+import { now } from '../../core/time/clock.js';
 
 const SWEEP_LEAST = 64;
 

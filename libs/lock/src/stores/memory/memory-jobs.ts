@@ -1,6 +1,12 @@
-import { now } from '../../core/clock.js';
-import type { JobState, JobStore, RunReport, TurnRequest, TurnState } from '../../core/recipe-store.js';
-import { answer } from '../../core/store.js';
+import { now } from '../../core/time/clock.js';
+import type {
+  JobState,
+  JobStore,
+  RunReport,
+  TurnRequest,
+  TurnState,
+} from '../../core/contract/recipe-store.js';
+import { answer } from '../../core/contract/store.js';
 import { ExpiringMap } from './expiring-map.js';
 
 /** The last turn that was taken. */

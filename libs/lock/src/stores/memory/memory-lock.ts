@@ -8,10 +8,10 @@ import {
   type ClaimStatus,
   type LockWaiter,
   WAITERS_SHOWN,
-} from '../../core/store.js';
-import { now } from '../../core/clock.js';
+} from '../../core/contract/store.js';
+import { now } from '../../core/time/clock.js';
 import type { Note } from '../../core/note.js';
-import { HANDOVER_MAX } from '../../core/time-limits.js';
+import { HANDOVER_MAX } from '../../core/time/time-limits.js';
 
 interface Entry {
   readonly id: string;

@@ -1,4 +1,4 @@
-import { now } from '../../core/clock.js';
+import { now } from '../../core/time/clock.js';
 import {
   ATTEMPT_RETRY,
   RATE_WINDOW,
@@ -8,8 +8,8 @@ import {
   type RateVerdict,
   SETTLED,
   type Settlement,
-} from '../../core/recipe-store.js';
-import { type Answer, answer } from '../../core/store.js';
+} from '../../core/contract/recipe-store.js';
+import { type Answer, answer } from '../../core/contract/store.js';
 import { ExpiringMap } from './expiring-map.js';
 
 const { entriesMax, entriesPerCall, slots } = RATE_WINDOW;

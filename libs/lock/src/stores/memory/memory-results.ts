@@ -1,6 +1,6 @@
-import { now } from '../../core/clock.js';
-import type { ResultInfo, ResultStore, Saved, StoredResult } from '../../core/result-store.js';
-import { type Answer, answer, type Reply } from '../../core/store.js';
+import { now } from '../../core/time/clock.js';
+import type { ResultInfo, ResultStore, Saved, StoredResult } from '../../core/contract/result-store.js';
+import { type Answer, answer, type Reply } from '../../core/contract/store.js';
 import { ExpiringMap } from './expiring-map.js';
 
 interface Entry {

@@ -1,6 +1,6 @@
-import { now } from '../../core/clock.js';
-import type { LockStore } from '../../core/recipe-store.js';
-import { answer, type Instance } from '../../core/store.js';
+import { now } from '../../core/time/clock.js';
+import type { LockStore } from '../../core/contract/recipe-store.js';
+import { answer, type Instance } from '../../core/contract/store.js';
 import { MemoryJobs } from './memory-jobs.js';
 import { MemoryLock } from './memory-lock.js';
 import { MemoryRates } from './memory-rates.js';

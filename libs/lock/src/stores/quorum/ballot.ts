@@ -1,4 +1,4 @@
-import { now, sleep } from '../../core/clock.js';
+import { now, sleep } from '../../core/time/clock.js';
 import {
   type Admission,
   type Claim,
@@ -6,8 +6,8 @@ import {
   failure,
   type Reply,
   type Store,
-} from '../../core/store.js';
-import { RETRY_LATER } from '../../core/time-limits.js';
+} from '../../core/contract/store.js';
+import { RETRY_LATER } from '../../core/time/time-limits.js';
 import { having, isVeto, majorityOf, noMajority, vote } from './vote.js';
 
 /** The longest that a waiter lets pass between tries, on a fast network. */

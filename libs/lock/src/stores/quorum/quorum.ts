@@ -1,4 +1,4 @@
-import { Alarm, now, pollUntil, sleep } from '../../core/clock.js';
+import { Alarm, now, pollUntil, sleep } from '../../core/time/clock.js';
 import type {
   Admission,
   Answer,
@@ -9,9 +9,9 @@ import type {
   Granted,
   LockHolder,
   LockState,
-} from '../../core/store.js';
-import { answer, type Reply, type ClaimStatus, type Store } from '../../core/store.js';
-import { DEFAULT_WAIT, GRACE, RETRY_LATER } from '../../core/time-limits.js';
+} from '../../core/contract/store.js';
+import { answer, type Reply, type ClaimStatus, type Store } from '../../core/contract/store.js';
+import { DEFAULT_WAIT, GRACE, RETRY_LATER } from '../../core/time/time-limits.js';
 import { Ballot, POLL_MAX } from './ballot.js';
 import { foundByMajority, having, isVeto, majorityOf, STRAGGLER_WAIT, vote } from './vote.js';
 

@@ -1,6 +1,13 @@
-import { Alarm, now } from '../../core/clock.js';
-import { type Answer, answer, type Failure, failure, type Reply, type Store } from '../../core/store.js';
-import { DEFAULT_WAIT, GRACE } from '../../core/time-limits.js';
+import { Alarm, now } from '../../core/time/clock.js';
+import {
+  type Answer,
+  answer,
+  type Failure,
+  failure,
+  type Reply,
+  type Store,
+} from '../../core/contract/store.js';
+import { DEFAULT_WAIT, GRACE } from '../../core/time/time-limits.js';
 
 /** How long stragglers get once a majority has answered without agreeing. */
 export const STRAGGLER_WAIT = 50;

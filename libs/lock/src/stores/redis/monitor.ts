@@ -1,8 +1,8 @@
-import { now } from '../../core/clock.js';
+import { now } from '../../core/time/clock.js';
 import { describe } from '../../core/log.js';
-import type { Task } from '../../core/scheduler.js';
-import type { Instance } from '../../core/store.js';
-import { DEFAULT_WAIT } from '../../core/time-limits.js';
+import type { Task } from '../../core/time/scheduler.js';
+import type { Instance } from '../../core/contract/store.js';
+import { DEFAULT_WAIT } from '../../core/time/time-limits.js';
 import { QUIET } from './server.js';
 import { SetupError } from './setup-error.js';
 

@@ -1,4 +1,4 @@
-import { detached, orAfter, pollUntil, sleep } from '../../core/clock.js';
+import { detached, orAfter, pollUntil, sleep } from '../../core/time/clock.js';
 import type {
   Admission,
   Answer,
@@ -9,9 +9,16 @@ import type {
   Instance,
   LockHolder,
   LockState,
-} from '../../core/store.js';
-import { answer, failure, publicId, type Reply, type ClaimStatus, type Store } from '../../core/store.js';
-import { DEFAULT_WAIT, GRACE, OUT_OF_TOUCH, RETRY_SOON } from '../../core/time-limits.js';
+} from '../../core/contract/store.js';
+import {
+  answer,
+  failure,
+  publicId,
+  type Reply,
+  type ClaimStatus,
+  type Store,
+} from '../../core/contract/store.js';
+import { DEFAULT_WAIT, GRACE, OUT_OF_TOUCH, RETRY_SOON } from '../../core/time/time-limits.js';
 import { scanPage } from './cleanup/leftover-scan.js';
 import * as operations from './features/lock-operations.js';
 import { Monitor } from './monitor.js';

@@ -1,5 +1,5 @@
-import { now, orAfter } from '../../core/clock.js';
-import { type Failure, failure } from '../../core/store.js';
+import { now, orAfter } from '../../core/time/clock.js';
+import { type Failure, failure } from '../../core/contract/store.js';
 import {
   HEARTBEAT_GOOD_FOR,
   HEARTBEAT_WHILE_QUIET,
@@ -7,7 +7,7 @@ import {
   POLL,
   QUIET_MIN,
   RETRY_LATER,
-} from '../../core/time-limits.js';
+} from '../../core/time/time-limits.js';
 import type { BatchServer } from './batching/batch-server.js';
 import { Batcher } from './batching/batcher.js';
 import type { Context, Operation, Pending } from './batching/operation.js';

@@ -1,4 +1,4 @@
-import type { Failure } from '../../../core/store.js';
+import type { Failure } from '../../../core/contract/store.js';
 import type { Connection } from '../connection/connection.js';
 import type { Operation, Pending, ServerStatus } from './operation.js';
 import type { BatchChecks, Verdict } from '../recovery/batch-checks.js';

@@ -1,7 +1,7 @@
 import calculateSlot from 'cluster-key-slot';
-import { Alarm, now } from '../../../core/clock.js';
-import { type Failure, failure } from '../../../core/store.js';
-import { CATCH_UP, DEFAULT_WAIT, RETRY_LATER, UNREADY_WAIT } from '../../../core/time-limits.js';
+import { Alarm, now } from '../../../core/time/clock.js';
+import { type Failure, failure } from '../../../core/contract/store.js';
+import { CATCH_UP, DEFAULT_WAIT, RETRY_LATER, UNREADY_WAIT } from '../../../core/time/time-limits.js';
 import { type Check, encodeBatch, split } from './batch.js';
 import type { BatchServer } from './batch-server.js';
 import { inOneWrite, isReplyError } from '../connection/ioredis.js';

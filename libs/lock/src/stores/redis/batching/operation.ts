@@ -1,4 +1,4 @@
-import type { Claim, Failure, Instance, Reply } from '../../../core/store.js';
+import type { Claim, Failure, Instance, Reply } from '../../../core/contract/store.js';
 import type { Names } from '../names.js';
 import type { Script } from '../scripts/script.js';
 

@@ -1,5 +1,5 @@
-import { now, sleep } from '../../../core/clock.js';
-import { RETRY_LATER } from '../../../core/time-limits.js';
+import { now, sleep } from '../../../core/time/clock.js';
+import { RETRY_LATER } from '../../../core/time/time-limits.js';
 import type { Connection } from '../connection/connection.js';
 import type { Context } from '../batching/operation.js';
 

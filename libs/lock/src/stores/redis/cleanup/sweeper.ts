@@ -1,7 +1,7 @@
 // Under a volatile-* policy our keys have no expiry, so that Redis cannot evict them. This deletes them instead.
-import { now, pollUntil, Sleeper } from '../../../core/clock.js';
-import { type Answer, answer, type Reply } from '../../../core/store.js';
-import { DEFAULT_WAIT, GRACE, RETRY_LATER, RETRY_SOON } from '../../../core/time-limits.js';
+import { now, pollUntil, Sleeper } from '../../../core/time/clock.js';
+import { type Answer, answer, type Reply } from '../../../core/contract/store.js';
+import { DEFAULT_WAIT, GRACE, RETRY_LATER, RETRY_SOON } from '../../../core/time/time-limits.js';
 import { tidy } from '../features/lock-operations.js';
 import type { Context, Operation } from '../batching/operation.js';
 import { SWEEP } from '../scripts/sweep.js';

@@ -1,6 +1,6 @@
 import type { Redis, RedisOptions } from 'ioredis';
-import { Alarm, detached, now } from '../../../core/clock.js';
-import * as limits from '../../../core/time-limits.js';
+import { Alarm, detached, now } from '../../../core/time/clock.js';
+import * as limits from '../../../core/time/time-limits.js';
 import {
   type Argument,
   destroy,

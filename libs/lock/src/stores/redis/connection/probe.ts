@@ -1,5 +1,5 @@
 // Finds out what a server can do by doing it, since neither its version nor its vendor's name tells.
-import { REPLICA_WAIT } from '../../../core/time-limits.js';
+import { REPLICA_WAIT } from '../../../core/time/time-limits.js';
 import { encodeBatch } from '../batching/batch.js';
 import type { Connection } from './connection.js';
 import { type Argument, isReplyError } from './ioredis.js';

@@ -1,4 +1,4 @@
-import { now, Sleeper } from '../../../core/clock.js';
+import { now, Sleeper } from '../../../core/time/clock.js';
 
 /** Runs a step again and again, one at a time: after `interval()` milliseconds, or at once when asked to. */
 export class Pulse {

@@ -1,6 +1,6 @@
 import type { Redis } from 'ioredis';
-import { now, orAfter } from '../../../core/clock.js';
-import { SECOND_CONNECTION_AFTER } from '../../../core/time-limits.js';
+import { now, orAfter } from '../../../core/time/clock.js';
+import { SECOND_CONNECTION_AFTER } from '../../../core/time/time-limits.js';
 import { Connection, type Endpoint } from './connection.js';
 import { isReplyError } from './ioredis.js';
 import type { Announcement } from '../recovery/heartbeat.js';

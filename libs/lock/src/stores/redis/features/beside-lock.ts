@@ -1,5 +1,5 @@
 // Operations on a result or a job that use its lock in the same script call. RUN_ACTIONS does their part in Redis.
-import type { Answer, Claim, Failure, LastWrite } from '../../../core/store.js';
+import type { Answer, Claim, Failure, LastWrite } from '../../../core/contract/store.js';
 import type { Operation, Outcome, ServerStatus } from '../batching/operation.js';
 import type { Names } from '../names.js';
 import { LockUse } from '../scripts/script.js';

@@ -10,10 +10,10 @@ import type {
   LockState,
   LockWaiter,
   ClaimStatus,
-} from '../../../core/store.js';
-import { answer, failure } from '../../../core/store.js';
+} from '../../../core/contract/store.js';
+import { answer, failure } from '../../../core/contract/store.js';
 import type { LockMeta, Note } from '../../../core/note.js';
-import { POLL } from '../../../core/time-limits.js';
+import { POLL } from '../../../core/time/time-limits.js';
 import type { Operation, Outcome, ServerStatus } from '../batching/operation.js';
 import { LOCKS } from '../scripts/locks.js';
 import { Code, Kind } from '../scripts/script.js';

@@ -1,7 +1,13 @@
-import { now, sleep } from '../../../core/clock.js';
-import type { JobState, JobStore, RunReport, TurnRequest, TurnState } from '../../../core/recipe-store.js';
-import { type Answer, answer, type Claim, type LastWrite, type Reply } from '../../../core/store.js';
-import { OUT_OF_TOUCH, RETRY_SOON } from '../../../core/time-limits.js';
+import { now, sleep } from '../../../core/time/clock.js';
+import type {
+  JobState,
+  JobStore,
+  RunReport,
+  TurnRequest,
+  TurnState,
+} from '../../../core/contract/recipe-store.js';
+import { type Answer, answer, type Claim, type LastWrite, type Reply } from '../../../core/contract/store.js';
+import { OUT_OF_TOUCH, RETRY_SOON } from '../../../core/time/time-limits.js';
 import { type KnownTurn, KnownTurns } from '../recovery/known-turns.js';
 import type { Context, Operation, Outcome } from '../batching/operation.js';
 import { JOBS, OUTCOMES, TURN_STATES } from '../scripts/jobs.js';

@@ -4,8 +4,8 @@ import type {
   RateStore,
   RateVerdict,
   Settlement,
-} from '../../../core/recipe-store.js';
-import { type Answer, answer, type Reply } from '../../../core/store.js';
+} from '../../../core/contract/recipe-store.js';
+import { type Answer, answer, type Reply } from '../../../core/contract/store.js';
 import type { Context, Operation, Outcome } from '../batching/operation.js';
 import { RATES, readVerdict } from '../scripts/rates.js';
 

@@ -1,8 +1,8 @@
-import { now } from '../../../core/clock.js';
-import type { ResultInfo, ResultStore, Saved, StoredResult } from '../../../core/result-store.js';
-import type { Answer, Claim, Failure, LastWrite, Reply } from '../../../core/store.js';
-import { answer, failure } from '../../../core/store.js';
-import { OUT_OF_TOUCH } from '../../../core/time-limits.js';
+import { now } from '../../../core/time/clock.js';
+import type { ResultInfo, ResultStore, Saved, StoredResult } from '../../../core/contract/result-store.js';
+import type { Answer, Claim, Failure, LastWrite, Reply } from '../../../core/contract/store.js';
+import { answer, failure } from '../../../core/contract/store.js';
+import { OUT_OF_TOUCH } from '../../../core/time/time-limits.js';
 import { BATCH_BYTES } from '../batching/lanes.js';
 import type { Context, Operation, Outcome } from '../batching/operation.js';
 import { RESULTS, SHORT_READ, TRACE_KEPT } from '../scripts/results.js';

@@ -1,5 +1,5 @@
-import { now, orAfter, pollUntil } from '../../../core/clock.js';
-import { GRACE, OUT_OF_TOUCH, REPLICA_WAIT } from '../../../core/time-limits.js';
+import { now, orAfter, pollUntil } from '../../../core/time/clock.js';
+import { GRACE, OUT_OF_TOUCH, REPLICA_WAIT } from '../../../core/time/time-limits.js';
 import { Connection, type Endpoint } from '../connection/connection.js';
 import { isReplyError } from '../connection/ioredis.js';
 import type { Info } from '../connection/probe.js';

@@ -1,4 +1,4 @@
-import { REPLICA_WAIT, REPLID_GOOD_FOR } from '../../../core/time-limits.js';
+import { REPLICA_WAIT, REPLID_GOOD_FOR } from '../../../core/time/time-limits.js';
 import type { Header } from '../batching/batch.js';
 import type { Context, Operation } from '../batching/operation.js';
 import { readInfo } from '../connection/probe.js';

@@ -1,5 +1,5 @@
-import { now } from '../../../core/clock.js';
-import { OVERLAP, QUIET_MIN } from '../../../core/time-limits.js';
+import { now } from '../../../core/time/clock.js';
+import { OVERLAP, QUIET_MIN } from '../../../core/time/time-limits.js';
 import type { Context } from '../batching/operation.js';
 import type { Connection } from '../connection/connection.js';
 import { type Info, readInfo } from '../connection/probe.js';

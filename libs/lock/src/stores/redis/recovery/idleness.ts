@@ -1,4 +1,4 @@
-import { now } from '../../../core/clock.js';
+import { now } from '../../../core/time/clock.js';
 import type { Operation } from '../batching/operation.js';
 import { IDLE_GOOD_FOR } from '../scripts/heartbeat.js';
 import { RATES } from '../scripts/rates.js';

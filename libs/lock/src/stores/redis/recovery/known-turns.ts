@@ -1,4 +1,4 @@
-import { now } from '../../../core/clock.js';
+import { now } from '../../../core/time/clock.js';
 
 /** The most turns of each kind that are remembered, since calls with a `per` may have a key for each user. */
 const KNOWN_MAX = 10_000;

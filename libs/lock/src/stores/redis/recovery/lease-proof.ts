@@ -1,5 +1,5 @@
-import { now, sleep } from '../../../core/clock.js';
-import { HEARTBEAT_WHILE_QUIET, OVERLAP, POLL } from '../../../core/time-limits.js';
+import { now, sleep } from '../../../core/time/clock.js';
+import { HEARTBEAT_WHILE_QUIET, OVERLAP, POLL } from '../../../core/time/time-limits.js';
 import type { Connection } from '../connection/connection.js';
 import type { Trust } from '../topology/trust.js';
 import type { ServerState } from './heartbeat-sender.js';

@@ -1,11 +1,11 @@
-import { now, orAfter, pollUntil } from '../../../core/clock.js';
+import { now, orAfter, pollUntil } from '../../../core/time/clock.js';
 import {
   GRACE,
   HEARTBEAT_EVERY,
   HEARTBEAT_WHILE_QUIET,
   RETRY_SOON,
   SECOND_CONNECTION_AFTER,
-} from '../../../core/time-limits.js';
+} from '../../../core/time/time-limits.js';
 import type { Context } from '../batching/operation.js';
 import { LeftoverScan } from '../cleanup/leftover-scan.js';
 import { Connection, type Endpoint } from '../connection/connection.js';

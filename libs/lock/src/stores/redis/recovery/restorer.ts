@@ -1,7 +1,7 @@
-import { now, orAfter, sleep } from '../../../core/clock.js';
+import { now, orAfter, sleep } from '../../../core/time/clock.js';
 import { channels } from '../../../core/events.js';
-import type { DataLoss, Grant } from '../../../core/store.js';
-import { QUIET_MIN, RETRY_SOON } from '../../../core/time-limits.js';
+import type { DataLoss, Grant } from '../../../core/contract/store.js';
+import { QUIET_MIN, RETRY_SOON } from '../../../core/time/time-limits.js';
 import { restore } from '../features/lock-operations.js';
 import type { Context } from '../batching/operation.js';
 import type { ServerState } from './heartbeat-sender.js';

@@ -1,6 +1,6 @@
 import { createHash } from 'node:crypto';
-import { now } from '../../../core/clock.js';
-import { OUT_OF_TOUCH } from '../../../core/time-limits.js';
+import { now } from '../../../core/time/clock.js';
+import { OUT_OF_TOUCH } from '../../../core/time/time-limits.js';
 import type { Announcement, HeartbeatReply, Members, Memory } from './heartbeat.js';
 
 /** This instance's copy of a server's roster. It outlasts the server, so that a successor can be told whom to wait for. */

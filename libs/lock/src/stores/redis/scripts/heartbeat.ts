@@ -1,4 +1,4 @@
-import { HEARTBEAT_GOOD_FOR, OUT_OF_TOUCH, QUIET_MIN } from '../../../core/time-limits.js';
+import { HEARTBEAT_GOOD_FOR, OUT_OF_TOUCH, QUIET_MIN } from '../../../core/time/time-limits.js';
 import { script } from './script.js';
 
 /** How often dead members are looked for. Release 0.2.0 also rewrites its entry only this often. */

@@ -1,5 +1,5 @@
 // The part of the lock script that has a function for each action. They are listed at the top of locks.ts.
-import { WAITERS_SHOWN } from '../../../core/store.js';
+import { WAITERS_SHOWN } from '../../../core/contract/store.js';
 import { Mode } from './script.js';
 
 export const LOCK_ACTIONS = `

@@ -1,5 +1,5 @@
 // The part of the lock script that says who is admitted, and who is next.
-import { HANDOVER_MAX } from '../../../core/time-limits.js';
+import { HANDOVER_MAX } from '../../../core/time/time-limits.js';
 
 export const LOCK_RULES = `
 local READER, HANDOVER_MAX = 0, ${HANDOVER_MAX}

@@ -1,5 +1,5 @@
 // The part of the rate limits' script that reads and writes one window.
-import { RATE_WINDOW } from '../../../core/recipe-store.js';
+import { RATE_WINDOW } from '../../../core/contract/recipe-store.js';
 
 export const RATE_WINDOWS = `
 -- Each key is one limit's window: a sorted set with an entry for each unit of cost, scored in microseconds and named

@@ -1,4 +1,9 @@
-import { ATTEMPT_RETRY, RATE_WINDOW, type RateVerdict, SETTLED } from '../../../core/recipe-store.js';
+import {
+  ATTEMPT_RETRY,
+  RATE_WINDOW,
+  type RateVerdict,
+  SETTLED,
+} from '../../../core/contract/recipe-store.js';
 import { RATE_WINDOWS } from './rate-window.js';
 import { Code, OPEN_BATCH, RUN_ACTIONS, script } from './script.js';
 

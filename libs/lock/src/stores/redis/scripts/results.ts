@@ -1,4 +1,4 @@
-import { DEFAULT_WAIT, OUT_OF_TOUCH, RESAVE_FOR } from '../../../core/time-limits.js';
+import { DEFAULT_WAIT, OUT_OF_TOUCH, RESAVE_FOR } from '../../../core/time/time-limits.js';
 import { Code, OPEN_BATCH, RUN_ACTIONS, script } from './script.js';
 
 /** How many bytes of a result are given to a sender that may be getting many others at the same time. */

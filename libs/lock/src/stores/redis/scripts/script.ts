@@ -1,6 +1,6 @@
 // What the batch scripts share with each other and with TypeScript: their header, their codes and their main loop.
 import { createHash } from 'node:crypto';
-import { REPLID_GOOD_FOR } from '../../../core/time-limits.js';
+import { REPLID_GOOD_FOR } from '../../../core/time/time-limits.js';
 
 export interface Script {
   readonly text: string;

@@ -1,5 +1,5 @@
-import { now } from '../../../core/clock.js';
-import { FAILOVER_MAX, RETRY_LATER } from '../../../core/time-limits.js';
+import { now } from '../../../core/time/clock.js';
+import { FAILOVER_MAX, RETRY_LATER } from '../../../core/time/time-limits.js';
 import { Connection, type Endpoint } from '../connection/connection.js';
 import { type Info, readInfo } from '../connection/probe.js';
 import type { HeartbeatReply } from '../recovery/heartbeat.js';

@@ -1,7 +1,7 @@
 import type { RedisOptions } from 'ioredis';
-import { failure } from '../../../core/store.js';
-import { Alarm, now } from '../../../core/clock.js';
-import { OVERLAP, WITNESS_EVERY } from '../../../core/time-limits.js';
+import { failure } from '../../../core/contract/store.js';
+import { Alarm, now } from '../../../core/time/clock.js';
+import { OVERLAP, WITNESS_EVERY } from '../../../core/time/time-limits.js';
 import type { Connection, Endpoint } from '../connection/connection.js';
 import { type Context, type Pending, REFUSALS_MAX } from '../batching/operation.js';
 import type { Placement } from './placement.js';

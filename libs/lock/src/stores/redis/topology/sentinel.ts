@@ -1,5 +1,5 @@
-import { Alarm, now } from '../../../core/clock.js';
-import { REPLICA_WAIT, WITNESS_EVERY } from '../../../core/time-limits.js';
+import { Alarm, now } from '../../../core/time/clock.js';
+import { REPLICA_WAIT, WITNESS_EVERY } from '../../../core/time/time-limits.js';
 import type { Connection, Endpoint } from '../connection/connection.js';
 import type { Context } from '../batching/operation.js';
 import { readInfo } from '../connection/probe.js';

@@ -1,5 +1,5 @@
-import { now, orAfter } from '../../../core/clock.js';
-import { DEFAULT_WAIT, SILENCE, TRUST } from '../../../core/time-limits.js';
+import { now, orAfter } from '../../../core/time/clock.js';
+import { DEFAULT_WAIT, SILENCE, TRUST } from '../../../core/time/time-limits.js';
 
 /**
  * How long witnesses vouch that a server is the primary. A reply is judged by when it was asked for,

@@ -1,5 +1,5 @@
-import { Alarm, now } from '../../../core/clock.js';
-import { TRUST, WITNESS_EVERY } from '../../../core/time-limits.js';
+import { Alarm, now } from '../../../core/time/clock.js';
+import { TRUST, WITNESS_EVERY } from '../../../core/time/time-limits.js';
 import { Connection, type Endpoint } from '../connection/connection.js';
 
 const UNANSWERED_MAX = 4;

@@ -1,13 +1,13 @@
-import type { Indexed } from './claim-index.js';
-import { Alarm, now, orAfter, sleep } from './clock.js';
-import { Deadline } from './deadline.js';
-import { LockLostError } from './errors.js';
-import type { Log } from './log.js';
-import type { Note } from './note.js';
-import type { Scheduler, Task } from './scheduler.js';
-import type { Answer, Claim, Failure, Grant, Granted, LastWrite, Reply, Store } from './store.js';
-import { publicId } from './store.js';
-import * as limits from './time-limits.js';
+import type { Indexed } from '../claims/claim-index.js';
+import { Alarm, now, orAfter, sleep } from '../time/clock.js';
+import { Deadline } from '../time/deadline.js';
+import { LockLostError } from '../errors.js';
+import type { Log } from '../log.js';
+import type { Note } from '../note.js';
+import type { Scheduler, Task } from '../time/scheduler.js';
+import type { Answer, Claim, Failure, Grant, Granted, LastWrite, Reply, Store } from '../contract/store.js';
+import { publicId } from '../contract/store.js';
+import * as limits from '../time/time-limits.js';
 
 /** A fixed lease that has been ended before its time. */
 export interface EndedLease {

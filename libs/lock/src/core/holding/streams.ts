@@ -1,9 +1,9 @@
 // Results that do their work later, when they are subscribed to or iterated.
 import { isGeneratorObject } from 'node:util/types';
 import { isObservable, Observable, type Subscriber } from 'rxjs';
-import { type Cancellation, fromSubscription } from './cancellation.js';
-import { Alarm } from './clock.js';
-import { LockLostError } from './errors.js';
+import { type Cancellation, fromSubscription } from '../time/cancellation.js';
+import { Alarm } from '../time/clock.js';
+import { LockLostError } from '../errors.js';
 import type { HeldLock } from './held-lock.js';
 
 /** Runs `work` under the lock that the stream belongs to. */

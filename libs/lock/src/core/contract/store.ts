@@ -1,8 +1,8 @@
 // The contract between the core and the places where locks are kept.
-import type { Log } from './log.js';
-import type { LockMeta, Note } from './note.js';
-import type { Scheduler } from './scheduler.js';
-import { RETRY_SOON } from './time-limits.js';
+import type { Log } from '../log.js';
+import type { LockMeta, Note } from '../note.js';
+import type { Scheduler } from '../time/scheduler.js';
+import { RETRY_SOON } from '../time/time-limits.js';
 
 /** A request for one place on one key. Every operation on it is idempotent by `id`. */
 export interface Claim {

@@ -1,16 +1,16 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import { inspect } from 'node:util';
-import { type Cancellation, Canceller } from './cancellation.js';
-import { detached, now } from './clock.js';
-import { LockLostError, LockUnavailableError } from './errors.js';
-import { channels, type LockEvent } from './events.js';
+import { type Cancellation, Canceller } from '../time/cancellation.js';
+import { detached, now } from '../time/clock.js';
+import { LockLostError, LockUnavailableError } from '../errors.js';
+import { channels, type LockEvent } from '../events.js';
 import type { Lease, LeaseTable, LossListener } from './lease.js';
-import type { Lock } from './lock.js';
-import { describe } from './log.js';
+import type { Lock } from '../lock.js';
+import { describe } from '../log.js';
 import { type Entry, leaveAll } from './reentry.js';
-import { type Answer, type Claim, type LastWrite, publicId, type Reply } from './store.js';
-import { allEnded, stillOpen, Transaction } from './transaction.js';
-import { type Duration, leaseLength } from './values.js';
+import { type Answer, type Claim, type LastWrite, publicId, type Reply } from '../contract/store.js';
+import { allEnded, stillOpen, Transaction } from '../transactions/transaction.js';
+import { type Duration, leaseLength } from '../values.js';
 
 const context = new AsyncLocalStorage<HeldLock>();
 

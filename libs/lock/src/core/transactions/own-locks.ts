@@ -1,12 +1,12 @@
 // What a call's own chain and transactions hold already, and whether the call may join that.
-import type { ClaimTable } from './claim-table.js';
-import { now } from './clock.js';
-import type { Deadline } from './deadline.js';
+import type { ClaimTable } from '../claims/claim-table.js';
+import { now } from '../time/clock.js';
+import type { Deadline } from '../time/deadline.js';
 import { currentEmitter } from './emitter.js';
-import { LockBusyError } from './errors.js';
-import { HeldLock } from './held-lock.js';
-import type { LockRequest } from './lock-request.js';
-import { type Entry, inTime, type Joiner } from './reentry.js';
+import { LockBusyError } from '../errors.js';
+import { HeldLock } from '../holding/held-lock.js';
+import type { LockRequest } from '../claims/lock-request.js';
+import { type Entry, inTime, type Joiner } from '../holding/reentry.js';
 import { allEnded, awaitedBy, stillOpen, type Transaction } from './transaction.js';
 import type { SharedClaim } from './transaction-claims.js';
 

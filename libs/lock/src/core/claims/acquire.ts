@@ -1,17 +1,17 @@
-import { type Cancellation, either, fromSignal } from './cancellation.js';
+import { type Cancellation, either, fromSignal } from '../time/cancellation.js';
 import { adoptKey, claimKey } from './claim-key.js';
 import type { ClaimTable } from './claim-table.js';
-import { Alarm, now } from './clock.js';
-import { Deadline } from './deadline.js';
-import { LockBusyError, LockDeadlockError, LockUnavailableError } from './errors.js';
-import { channels } from './events.js';
-import { HeldLock } from './held-lock.js';
+import { Alarm, now } from '../time/clock.js';
+import { Deadline } from '../time/deadline.js';
+import { LockBusyError, LockDeadlockError, LockUnavailableError } from '../errors.js';
+import { channels } from '../events.js';
+import { HeldLock } from '../holding/held-lock.js';
 import type { LockRequest } from './lock-request.js';
-import type { Note } from './note.js';
-import { OwnLocks } from './own-locks.js';
-import { type Entry, type Joiner, leaveAll } from './reentry.js';
-import { LONG_HOLD } from './time-limits.js';
-import { stillOpen, visible } from './transaction.js';
+import type { Note } from '../note.js';
+import { OwnLocks } from '../transactions/own-locks.js';
+import { type Entry, type Joiner, leaveAll } from '../holding/reentry.js';
+import { LONG_HOLD } from '../time/time-limits.js';
+import { stillOpen, visible } from '../transactions/transaction.js';
 import { Waiter } from './wait-queue.js';
 
 /** How many keys a call tries together at first. One script call takes that many. */

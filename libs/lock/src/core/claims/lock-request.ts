@@ -1,5 +1,5 @@
-import type { Cancellation } from './cancellation.js';
-import type { Settings } from './options.js';
+import type { Cancellation } from '../time/cancellation.js';
+import type { Settings } from '../options.js';
 import type { Piggyback } from './piggyback.js';
 
 /** What one call asks for. */

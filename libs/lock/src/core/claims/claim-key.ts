@@ -1,10 +1,10 @@
 import type { ClaimTable } from './claim-table.js';
-import { now } from './clock.js';
-import { LockBusyError, LockLostError, LockUnavailableError } from './errors.js';
-import { Lease } from './lease.js';
+import { now } from '../time/clock.js';
+import { LockBusyError, LockLostError, LockUnavailableError } from '../errors.js';
+import { Lease } from '../holding/lease.js';
 import type { Piggyback } from './piggyback.js';
-import { Entry, type Joiner } from './reentry.js';
-import { HANDOVER_MAX, isFresh, requestExpiry } from './time-limits.js';
+import { Entry, type Joiner } from '../holding/reentry.js';
+import { HANDOVER_MAX, isFresh, requestExpiry } from '../time/time-limits.js';
 import { type Waiter, WaitQueue } from './wait-queue.js';
 
 /** Past this many waiting claims in an instance, new calls are refused rather than left to fill the heap. */

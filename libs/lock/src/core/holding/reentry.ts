@@ -1,8 +1,8 @@
-import { Sleeper } from './clock.js';
-import type { Deadline } from './deadline.js';
-import { LockBusyError } from './errors.js';
+import { Sleeper } from '../time/clock.js';
+import type { Deadline } from '../time/deadline.js';
+import { LockBusyError } from '../errors.js';
 import type { Lease } from './lease.js';
-import { allEnded, stillOpen, type Transaction, visible } from './transaction.js';
+import { allEnded, stillOpen, type Transaction, visible } from '../transactions/transaction.js';
 
 /** A call that waits for its turn under a lease that this instance has, or is about to have. */
 export interface Joiner {

@@ -1,11 +1,11 @@
 import type { Indexed } from './claim-index.js';
-import { Alarm, now } from './clock.js';
-import type { Deadline } from './deadline.js';
-import type { Note } from './note.js';
-import type { Settings } from './options.js';
-import type { Task } from './scheduler.js';
-import type { Claim, Failure, Granted, Waiting } from './store.js';
-import { keepAliveInterval, recheckInterval } from './time-limits.js';
+import { Alarm, now } from '../time/clock.js';
+import type { Deadline } from '../time/deadline.js';
+import type { Note } from '../note.js';
+import type { Settings } from '../options.js';
+import type { Task } from '../time/scheduler.js';
+import type { Claim, Failure, Granted, Waiting } from '../contract/store.js';
+import { keepAliveInterval, recheckInterval } from '../time/time-limits.js';
 
 /** A grant that came as a wake-up, and a local time that preceded it. */
 export interface Handover extends Granted {

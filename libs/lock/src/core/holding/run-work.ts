@@ -1,9 +1,9 @@
-import type { LockCall } from './acquire.js';
-import { Alarm } from './clock.js';
-import { LockLostError } from './errors.js';
+import type { LockCall } from '../claims/acquire.js';
+import { Alarm } from '../time/clock.js';
+import { LockLostError } from '../errors.js';
 import type { HeldLock } from './held-lock.js';
 import { isStream, lockedStream, type RunLocked, type Stream } from './streams.js';
-import { SUBSCRIBER_WAIT } from './time-limits.js';
+import { SUBSCRIBER_WAIT } from '../time/time-limits.js';
 
 export type Work<T> = (lock: HeldLock) => T | PromiseLike<T>;
 

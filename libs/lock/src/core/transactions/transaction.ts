@@ -2,7 +2,7 @@
 // idempotent call's result, wait for the transactions that are open around their call.
 import { AsyncLocalStorage } from 'node:async_hooks';
 import { setImmediate } from 'node:timers/promises';
-import { LockLostError } from './errors.js';
+import { LockLostError } from '../errors.js';
 
 export type Outcome = 'committed' | 'failed';
 

@@ -1,7 +1,7 @@
 // A listener inherits the async context of the code that emitted its event, which need not wait for it. If it joined
 // that code's lock, it would run beside the holder, or read the old rows while the commit is on its way.
 import { AsyncLocalStorage } from 'node:async_hooks';
-import type { HeldLock } from './held-lock.js';
+import type { HeldLock } from '../holding/held-lock.js';
 import type { Transaction } from './transaction.js';
 
 /** What was open and held where an event was emitted. */

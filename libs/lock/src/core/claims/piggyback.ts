@@ -1,4 +1,4 @@
-import type { Answer, Claim, Reply } from './store.js';
+import type { Answer, Claim, Reply } from '../contract/store.js';
 
 /** With `ifHeld`, the store must fail the request unless that claim holds its lock at that very moment. */
 export type HolderQuestion<T> = (expiresAt: number, ifHeld?: Claim) => Reply<Answer<T>>;

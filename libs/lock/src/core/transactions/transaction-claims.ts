@@ -1,6 +1,6 @@
 // A transaction claims each key once, and its calls take turns under that claim. A second claim would wait for the
 // first, which is kept until the commit, which waits for the second.
-import type { Entry } from './reentry.js';
+import type { Entry } from '../holding/reentry.js';
 import type { Transaction } from './transaction.js';
 
 /** Gives the transaction's entry once it is granted, or nothing if the claim failed. */

@@ -1,16 +1,16 @@
 import { randomBytes } from 'node:crypto';
 import { hostname } from 'node:os';
 import { ClaimIndex } from './claim-index.js';
-import { now, sleep } from './clock.js';
-import type { EndedLease, Lease, LeaseTable } from './lease.js';
-import type { Log } from './log.js';
-import type { Note } from './note.js';
-import type { LockStore } from './recipe-store.js';
-import { Scheduler } from './scheduler.js';
-import type { Claim, DataLoss, Instance } from './store.js';
-import { DEFAULT_WAIT, GRACE, OUT_OF_TOUCH, RETRY_LATER } from './time-limits.js';
-import { Transactions } from './transaction.js';
-import { TransactionClaims } from './transaction-claims.js';
+import { now, sleep } from '../time/clock.js';
+import type { EndedLease, Lease, LeaseTable } from '../holding/lease.js';
+import type { Log } from '../log.js';
+import type { Note } from '../note.js';
+import type { LockStore } from '../contract/recipe-store.js';
+import { Scheduler } from '../time/scheduler.js';
+import type { Claim, DataLoss, Instance } from '../contract/store.js';
+import { DEFAULT_WAIT, GRACE, OUT_OF_TOUCH, RETRY_LATER } from '../time/time-limits.js';
+import { Transactions } from '../transactions/transaction.js';
+import { TransactionClaims } from '../transactions/transaction-claims.js';
 import type { Waiter, WaitQueue } from './wait-queue.js';
 
 /** How many ended fixed leases an instance remembers. The oldest are forgotten first. */

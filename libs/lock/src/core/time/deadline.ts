@@ -1,8 +1,8 @@
 import type { Cancellation } from './cancellation.js';
 import { now } from './clock.js';
-import { LockUnavailableError } from './errors.js';
+import { LockUnavailableError } from '../errors.js';
 import type { Scheduler, Task } from './scheduler.js';
-import type { CallDeadline, Failure } from './store.js';
+import type { CallDeadline, Failure } from '../contract/store.js';
 import { BLOCKED_AFTER, CATCH_UP, GRACE, OUT_OF_TOUCH, QUIET_MIN } from './time-limits.js';
 
 const NO_ANSWER = new Error('Redis did not answer in time');
