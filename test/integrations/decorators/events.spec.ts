@@ -1,8 +1,17 @@
 import { Injectable } from '@nestjs/common';
 import { EventEmitter2, EventEmitterModule, OnEvent } from '@nestjs/event-emitter';
-import { Idempotent, Locked, MemoryLockStore } from 'nestjs-locked';
+import { Idempotent, LockDeadlockError, Locked, MemoryLockStore, Paced } from 'nestjs-locked';
 import { throttleAsync } from 'utils-decorators';
-import { afterTest, AppSpec, complaints, logged, startContext, useRedis } from '../../nest/harness';
+import {
+  afterTest,
+  AppSpec,
+  complaints,
+  eventually,
+  failureOf,
+  logged,
+  startContext,
+  useRedis,
+} from '../../nest/harness';
 import { watchedWork } from '../../support/overlaps';
 import { placements, stack } from './packages';
 
@@ -74,5 +83,39 @@ describe.each([
     await handled;
     expect(logged(/stock:tea/)).toHaveLength(1);
     expect(work).not.toHaveBeenCalled();
+  });
+});
+
+describe('a listener that calls a paced method, on an event from inside a turn of the same key', () => {
+  async function startProvider() {
+    const calls: string[] = [];
+    @Injectable()
+    class Provider {
+      @Paced('provider', { concurrency: 1 })
+      async call(name: string, during?: () => Promise<unknown>) {
+        await during?.();
+        calls.push(name);
+      }
+
+      @OnEvent('called', { suppressErrors: false })
+      async report() {
+        await this.call('report');
+      }
+    }
+    const imports = [EventEmitterModule.forRoot()];
+    const { app } = await startContext({ lock: redis.options, imports, providers: [Provider] });
+    return { provider: app.get(Provider), events: app.get(EventEmitter2), calls };
+  }
+
+  it('waits for a turn of its own after emit', async () => {
+    const { provider, events, calls } = await startProvider();
+    await provider.call('first', async () => events.emit('called'));
+    await eventually(() => expect(calls).toEqual(['first', 'report']));
+  });
+
+  it('is refused as a deadlock if the turn awaits it', async () => {
+    const { provider, events } = await startProvider();
+    const awaitEvent = async () => void (await events.emitAsync('called'));
+    expect(await failureOf(provider.call('first', awaitEvent))).toBeInstanceOf(LockDeadlockError);
   });
 });

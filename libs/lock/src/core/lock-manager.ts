@@ -3,10 +3,11 @@ import { type Cancellation, Canceller } from './time/cancellation.js';
 import { ClaimTable } from './claims/claim-table.js';
 import { Alarm, now, sleep } from './time/clock.js';
 import { Deadline } from './time/deadline.js';
-import { LockError, LockUnavailableError } from './errors.js';
+import { LockUnavailableError } from './errors.js';
 import { type Census, channels } from './events.js';
 import { HeldLock } from './holding/held-lock.js';
 import type { LockRequest } from './claims/lock-request.js';
+import { scanned } from './listing.js';
 import type { Log } from './log.js';
 import type { Note } from './note.js';
 import type { Settings } from './options.js';
@@ -145,13 +146,9 @@ export class LockManager {
     return this.ask(key, () => this.#table.store.force(key), { once: true });
   }
 
-  async *keys(prefix: string): AsyncIterable<string> {
+  keys(prefix: string): AsyncIterable<string> {
     this.ensureStarted();
-    try {
-      yield* this.#table.store.keys(prefix);
-    } catch (error) {
-      throw error instanceof LockError ? error : new LockUnavailableError(prefix, error);
-    }
+    return scanned(prefix, this.#table.store.keys(prefix));
   }
 
   outage(): Error | undefined {

@@ -1,6 +1,7 @@
 import type { Observable } from 'rxjs';
 import type { LockRequest } from '../core/claims/lock-request.js';
 import { LockBusyError, LockDeadlockError } from '../core/errors.js';
+import { inspected } from '../core/listing.js';
 import type { Lock, LockedWork } from '../core/lock.js';
 import type { LockManager } from '../core/lock-manager.js';
 import { isWriter, type Labelled, labelOf, type LockOptions, resolveSettings } from '../core/options.js';
@@ -39,7 +40,6 @@ export interface ListedLock extends LockState {
 export type AdoptOptions = Pick<LockOptions, 'ttl' | 'wait' | 'maxHold' | 'signal' | 'label'>;
 
 const ADOPT_NAMES = ['ttl', 'wait', 'maxHold', 'signal', 'label'];
-const LIST_PAGE = 64;
 
 /** Takes, inspects and releases locks. Inject it anywhere; `LockModule` is global. */
 export class LockService {
@@ -128,11 +128,11 @@ export class LockService {
 
   /** Every lock in use whose key begins with `prefix`, in no order. */
   async *list(prefix = ''): AsyncIterable<ListedLock> {
-    const page: string[] = [];
-    for await (const key of this.manager.keys(wellFormed('prefix', prefix))) {
-      if (page.push(key) === LIST_PAGE) yield* await this.inspectAll(page.splice(0));
-    }
-    yield* await this.inspectAll(page);
+    yield* inspected(this.manager.keys(wellFormed('prefix', prefix)), async (key) => {
+      const state = await this.manager.inspect(key);
+      // A holder without an id is some other program's data.
+      return state.waiting > 0 || state.holders.some(({ id }) => id !== '') ? { key, ...state } : undefined;
+    });
   }
 
   /**
@@ -275,12 +275,6 @@ export class LockService {
 
   private stopLeaders(): void {
     for (const campaign of this.campaigns) void campaign.stop();
-  }
-
-  private async inspectAll(keys: string[]): Promise<ListedLock[]> {
-    const all = await Promise.all(keys.map(async (key) => ({ key, ...(await this.manager.inspect(key)) })));
-    // A holder without an id is some other program's data.
-    return all.filter(({ holders, waiting }) => waiting > 0 || holders.some(({ id }) => id !== ''));
   }
 }
 

@@ -5,7 +5,7 @@ import { decorate } from '../decorators/decorate.js';
 import type { AsyncMethodDecorator } from '../decorators/locked.decorator.js';
 import { type HostedMethod, policiesOf, type Policy, type Step } from '../decorators/policy.js';
 import { drained } from '../decorators/return-value.js';
-import { defaultWait, isListener } from '../jobs/listeners.js';
+import { defaultWait } from '../jobs/listeners.js';
 import { compileKey, type KeySource } from '../keys/key-template.js';
 import { answersItself, isEventStream } from '../nest-metadata.js';
 import { holdWhileStreaming } from '../request/streamed-response.js';
@@ -72,7 +72,6 @@ function pacing(
     defaults,
   );
   const template = compileKey(key, method);
-  const listens = isListener(method);
   const events = isEventStream(method.handler);
   const ownResponse = answersItself(method.prototype, method.name);
 
@@ -80,7 +79,7 @@ function pacing(
     run(call, next) {
       const { args, http, cancellation } = call;
       const terms = varies ? resolvePace(manager, optionsFor(args), defaults) : fixed;
-      const request = { key: template.fill(call), terms, cancellation, listens, freesOnUnsubscribe: events };
+      const request = { key: template.fill(call), terms, cancellation, freesOnUnsubscribe: events };
       return pace(manager, request, async (turn) => {
         call.onRefusal(() => turn.takeBack());
         const value = await (http && !events ? drained(next()) : next());

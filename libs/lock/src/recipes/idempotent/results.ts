@@ -1,5 +1,5 @@
 // Looking remembered results up, and clearing them.
-import { LockUnavailableError } from '../../core/errors.js';
+import { inspected, scanned } from '../../core/listing.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { readHead } from './fingerprint.js';
 import { decodeResult } from './kept-result.js';
@@ -18,21 +18,13 @@ export interface ListedResult {
   status?: number;
 }
 
-const PAGE = 64;
-
 /** The record of each result that has been listed. Its key alone leads there only by a scan. */
 const records = new WeakMap<ListedResult, string>();
 
 export async function* listResults(manager: LockManager, prefix: string): AsyncIterable<ListedResult> {
-  const page: string[] = [];
-  const inspectPage = async (): Promise<ListedResult[]> => {
-    const all = await Promise.all(page.splice(0).map((record) => inspectResult(manager, record)));
-    return all.filter((result) => result !== undefined);
-  };
-  for await (const record of recordsWith(manager, prefix)) {
-    if (spelledKey(record).startsWith(prefix) && page.push(record) === PAGE) yield* await inspectPage();
-  }
-  yield* await inspectPage();
+  yield* inspected(recordsWith(manager, prefix), async (record) =>
+    spelledKey(record).startsWith(prefix) ? inspectResult(manager, record) : undefined,
+  );
 }
 
 /** The results whose key is spelt just so. */
@@ -60,14 +52,10 @@ async function* recordsOf(manager: LockManager, key: string): AsyncIterable<stri
   for await (const record of recordsWith(manager, `${key}#`)) if (spelledKey(record) === key) yield record;
 }
 
-async function* recordsWith(manager: LockManager, prefix: string): AsyncIterable<string> {
+function recordsWith(manager: LockManager, prefix: string): AsyncIterable<string> {
   const results = manager.results();
   manager.ensureStarted();
-  try {
-    yield* results.keys(prefix);
-  } catch (error) {
-    throw new LockUnavailableError(prefix, error);
-  }
+  return scanned(prefix, results.keys(prefix));
 }
 
 async function inspectResult(manager: LockManager, record: string): Promise<ListedResult | undefined> {

@@ -1,15 +1,13 @@
 // The record of each job's last run.
 import { catchError, concatWith, defer, finalize, ignoreElements, isObservable } from 'rxjs';
 import { now } from '../../core/time/clock.js';
-import { LockUnavailableError } from '../../core/errors.js';
+import { inspected, scanned } from '../../core/listing.js';
 import type { HeldLock } from '../../core/holding/held-lock.js';
 import type { LockedWork } from '../../core/lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import type { JobState, JobStore, RunOutcome, RunReport } from '../../core/contract/recipe-store.js';
 import type { Claim } from '../../core/contract/store.js';
 import { isStream, type Stream } from '../../core/holding/streams.js';
-
-const LIST_PAGE = 64;
 
 /** The lock that keeps the runs of a job apart. */
 export function runLock(key: string): string {
@@ -102,16 +100,6 @@ export async function inspectJob(manager: LockManager, key: string): Promise<Job
 
 export async function* listJobs(manager: LockManager, prefix: string): AsyncIterable<JobState> {
   const { jobs } = manager.recipes('listJobs');
-  const page: string[] = [];
-  const inspectPage = async (): Promise<JobState[]> =>
-    (await Promise.all(page.splice(0).map((key) => inspectJob(manager, key)))).filter(
-      (job) => job !== undefined,
-    );
   manager.ensureStarted();
-  try {
-    for await (const key of jobs.keys(prefix)) if (page.push(key) === LIST_PAGE) yield* await inspectPage();
-  } catch (error) {
-    throw error instanceof LockUnavailableError ? error : new LockUnavailableError(prefix, error);
-  }
-  yield* await inspectPage();
+  yield* inspected(scanned(prefix, jobs.keys(prefix)), (key) => inspectJob(manager, key));
 }

@@ -1,4 +1,4 @@
-import { LockError, LockUnavailableError } from '../../core/errors.js';
+import { scanned } from '../../core/listing.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { type Labelled, labelOf } from '../../core/options.js';
 import type { RateLimitResult, RateState } from '../../core/contract/recipe-store.js';
@@ -89,12 +89,8 @@ export async function findWindows(
 ): Promise<RateState[]> {
   const { rates } = manager.recipes('rateLimit');
   const found: RateState[] = [];
-  try {
-    for await (const { key, per } of rates.windows(text))
-      if (wanted(key)) found.push(await manager.ask(key, () => rates.inspect(key, per)));
-  } catch (error) {
-    throw error instanceof LockError ? error : new LockUnavailableError(text, error);
-  }
+  for await (const { key, per } of scanned(text, rates.windows(text)))
+    if (wanted(key)) found.push(await manager.ask(key, () => rates.inspect(key, per)));
   return found
     .filter(({ used, blockedFor }) => used + blockedFor > 0)
     .sort((one, other) => one.key.localeCompare(other.key) || one.per - other.per);

@@ -7,6 +7,7 @@ import { channels } from '../../core/events.js';
 import type { HeldLock } from '../../core/holding/held-lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { GRACE, RECHECK } from '../../core/time/time-limits.js';
+import { currentEmitter } from '../../core/transactions/emitter.js';
 import { Count, countTogether } from './count.js';
 import { marginOf, paceNames, type PaceTerms } from './pace-terms.js';
 import { HeldTurn, turnOf } from './turn.js';
@@ -18,8 +19,6 @@ export interface PacedCall {
   readonly key: string;
   readonly terms: PaceTerms;
   readonly cancellation?: Cancellation;
-  /** An event's listener inherits the async context of work that need not wait for it, so those locks are not its own. */
-  readonly listens?: boolean;
 }
 
 /** Waits until the call may start, and counts it. If it throws, the call has used nothing. */
@@ -28,7 +27,10 @@ export async function takeTurn(manager: LockManager, call: PacedCall): Promise<H
   const start = now();
   const publish = (error?: unknown): void =>
     channels.paced.publish({ key, keys: [key], label: terms.label, waited: now() - start, error });
-  const chain = call.listens ? [] : manager.heldLocks();
+  let chain = manager.heldLocks();
+  // A listener inherits the async context of its emitter, whose locks are not its own unless that awaits it.
+  const emitter = chain.length > 0 && currentEmitter() && (await currentEmitter());
+  if (emitter && emitter.joinsFrom > 0) chain = chain.filter((lock) => !emitter.locks.includes(lock));
   const locks = chain.filter((lock) => !turnOf(lock));
   try {
     refuseDeadlock(manager, call, chain);
