@@ -15,8 +15,11 @@ async function keysOn(cluster, server, count: number, stem = 'order') {
 scenario('locks taken in one tick spread over the shards', ['cluster'], async (world) => {
   const cluster = await world.shared();
   const locks = await world.service(cluster);
+  const all = Array.from({ length: 30 }, (_, index) => `spread:${index}`);
+  // The shards begin to grant at different times, while other tests block this process with starting their servers.
+  await Promise.all(all.map((key) => locks.withLock(key, () => {}, { wait: PATIENT })));
 
-  const holders = await Promise.all(Array.from({ length: 30 }, (_, index) => hold(locks, `spread:${index}`)));
+  const holders = await Promise.all(all.map((key) => hold(locks, key)));
 
   const stored = await Promise.all(primaries(cluster).map(({ client }) => client.keys('lock:spread:*')));
   expect(stored.flat()).toHaveLength(30);
