@@ -15,7 +15,7 @@ import type { LockStore, RecipeStore } from './contract/recipe-store.js';
 import type { ResultStore } from './contract/result-store.js';
 import { runWork, type Work } from './holding/run-work.js';
 import { finishRunningWork, isBusy, serveCurrentCalls } from './shutdown.js';
-import type { Answer, LockState, Reply } from './contract/store.js';
+import type { Answer, LockState, Reply, Store } from './contract/store.js';
 import { requestExpiry } from './time/time-limits.js';
 import type { Transactions } from './transactions/transaction.js';
 
@@ -112,7 +112,7 @@ export class LockManager {
     question: Question<T>,
     { wait = 0, cancellation, once }: AskOptions = {},
   ): Promise<T> {
-    this.ensureStarted();
+    this.#ensureStarted();
     if (this.#table.closed) throw shutDown(key);
     cancellation?.throwIfCancelled();
     const deadline = new Deadline(this.#table.scheduler, key, wait, cancellation);
@@ -147,8 +147,13 @@ export class LockManager {
   }
 
   keys(prefix: string): AsyncIterable<string> {
-    this.ensureStarted();
-    return scanned(prefix, this.#table.store.keys(prefix));
+    return this.scan(prefix, this.#table.store);
+  }
+
+  /** The keys in one part of the store that begin with `prefix`. */
+  scan(prefix: string, part: Pick<Store, 'keys'>): AsyncIterable<string> {
+    this.#ensureStarted();
+    return scanned(prefix, part.keys(prefix));
   }
 
   outage(): Error | undefined {
@@ -198,13 +203,13 @@ export class LockManager {
 
   #newCall(request: LockRequest): LockCall {
     this.check(request.settings);
-    this.ensureStarted();
+    this.#ensureStarted();
     if (channels.census.hasSubscribers) channels.census.publish(this.#census);
     return new LockCall(this.#table, request);
   }
 
   /** A call does not wait for start-up, but for its own answer, within its own `wait`. */
-  ensureStarted(): void {
+  #ensureStarted(): void {
     if (this.#fault) throw this.#fault;
     if (!this.#starting) this.start().catch(() => undefined);
   }

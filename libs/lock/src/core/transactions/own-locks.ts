@@ -26,6 +26,7 @@ export class OwnLocks {
     this.keptBy = isKept ? awaitedBy(request.policy, this.transactions) : [];
   }
 
+  /** Whether the caller holds any lock, in its chain or through a transaction. */
   get any(): boolean {
     return this.chain.length > 0 || this.transactions.some(({ keepsLocks }) => keepsLocks);
   }

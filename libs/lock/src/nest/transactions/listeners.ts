@@ -19,7 +19,7 @@ export interface EventBus {
 
 export function watchEventBus(manager: LockManager, bus: EventBus): void {
   const { publisher } = bus;
-  // Any other sends its events out of the process, and they come back in a context of their own.
+  // A publisher of the application's own is left alone. It usually sends its events out of the process.
   if (publisher.constructor.name !== 'DefaultPubSub') return;
   const publish = (...args: unknown[]): unknown => runListener(manager, () => publisher.publish(...args));
   bus.publisher = Object.assign(Object.create(publisher) as object, { publish });

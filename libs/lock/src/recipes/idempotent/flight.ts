@@ -16,7 +16,7 @@ export class Flight {
   abandoned = false;
   /** Some outer code has ended while outer code inside it was still running. */
   timedOut = false;
-  /** The work has returned or thrown, so outer code that ends from now on is no timeout. */
+  /** The work has returned or thrown, so outer code that ends from now on may have rolled it back. */
   workEnded = false;
   readonly whenAbandoned: Promise<undefined>;
   private announceAbandoned!: (nothing: undefined) => void;

@@ -1,5 +1,5 @@
 // Looking remembered results up, and clearing them.
-import { inspected, scanned } from '../../core/listing.js';
+import { inspected } from '../../core/listing.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { readHead } from './fingerprint.js';
 import { decodeResult } from './kept-result.js';
@@ -22,7 +22,7 @@ export interface ListedResult {
 const records = new WeakMap<ListedResult, string>();
 
 export async function* listResults(manager: LockManager, prefix: string): AsyncIterable<ListedResult> {
-  yield* inspected(recordsWith(manager, prefix), async (record) =>
+  yield* inspected(manager.scan(prefix, manager.results()), async (record) =>
     spelledKey(record).startsWith(prefix) ? inspectResult(manager, record) : undefined,
   );
 }
@@ -49,13 +49,8 @@ export async function forgetResult(manager: LockManager, result: string | Listed
 
 async function* recordsOf(manager: LockManager, key: string): AsyncIterable<string> {
   yield key;
-  for await (const record of recordsWith(manager, `${key}#`)) if (spelledKey(record) === key) yield record;
-}
-
-function recordsWith(manager: LockManager, prefix: string): AsyncIterable<string> {
-  const results = manager.results();
-  manager.ensureStarted();
-  return scanned(prefix, results.keys(prefix));
+  for await (const record of manager.scan(`${key}#`, manager.results()))
+    if (spelledKey(record) === key) yield record;
 }
 
 async function inspectResult(manager: LockManager, record: string): Promise<ListedResult | undefined> {

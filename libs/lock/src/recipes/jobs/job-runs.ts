@@ -1,7 +1,7 @@
 // The record of each job's last run.
 import { catchError, concatWith, defer, finalize, ignoreElements, isObservable } from 'rxjs';
 import { now } from '../../core/time/clock.js';
-import { inspected, scanned } from '../../core/listing.js';
+import { inspected } from '../../core/listing.js';
 import type { HeldLock } from '../../core/holding/held-lock.js';
 import type { LockedWork } from '../../core/lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
@@ -100,6 +100,5 @@ export async function inspectJob(manager: LockManager, key: string): Promise<Job
 
 export async function* listJobs(manager: LockManager, prefix: string): AsyncIterable<JobState> {
   const { jobs } = manager.recipes('listJobs');
-  manager.ensureStarted();
-  yield* inspected(scanned(prefix, jobs.keys(prefix)), (key) => inspectJob(manager, key));
+  yield* inspected(manager.scan(prefix, jobs), (key) => inspectJob(manager, key));
 }
