@@ -1,5 +1,5 @@
 // What a duplicate must repeat, and how that is stored beside a result.
-import { hash } from 'node:crypto';
+import { createHash } from 'node:crypto';
 import { types } from 'node:util';
 import { configure } from 'safe-stable-stringify';
 import { classNameOf, hasToJson, hidesState, isInstance, isObject } from './values/shapes.js';
@@ -43,7 +43,7 @@ export function isRepeated(first: Fingerprint, duplicate: Fingerprint): boolean 
 }
 
 export function digest(data: string | Buffer): string {
-  return hash('sha256', data, 'base64url').slice(0, 22);
+  return createHash('sha256').update(data).digest('base64url').slice(0, 22);
 }
 
 export function writeHead({ json, exact }: Fingerprint, summary: string, status: number): string {
