@@ -8,7 +8,7 @@ export const RATE_WINDOWS = `
 -- An amount counts until its time, which is that of the latest call in it, has left the window.
 -- A block is a second packed value after the list: the time at which it ends.
 local ENTRIES_PER_CALL, SLOTS = ${RATE_WINDOW.entriesPerCall}, ${RATE_WINDOW.slots}
-local call = redis.call
+local LEDGER_MARK, call = string.byte('#'), redis.call
 
 -- Redis is slow to turn a number into an argument, and the same few come up all through a batch.
 local text = setmetatable({}, { __index = function(known, number)
@@ -20,7 +20,7 @@ end })
 local windows, unsaved = {}, {}
 
 local function isLedger(member)
-  return string.sub(member, 1, 1) == '#'
+  return string.byte(member) == LEDGER_MARK
 end
 
 local function entryName(id, unit)
@@ -45,25 +45,19 @@ local function readLedger(window, member)
   end
 end
 
--- Removes the entries that have left a window. Gives how many stay, and the ledger's member if there is one.
-local function trim(key, per)
-  local size = call('ZCARD', key)
-  if size > 0 then size = size - call('ZREMRANGEBYSCORE', key, '-inf', text[micros - per * 1000]) end
-  local last = size > 0 and call('ZRANGE', key, '-1', '-1')[1]
-  if last and isLedger(last) then return size - 1, last end
-  return size
-end
-
--- Keeps what 'trim' has found for the rest of the batch. 'live' counts the entries, and 'folded' is the ledger's total.
-local function remember(key, per, live, member)
-  local window = { key = key, start = micros - per * 1000, live = live, folded = 0, blockEnd = 0 }
-  if member then readLedger(window, member) end
+-- Removes the entries that have left a window, and keeps what it finds for the rest of the batch. 'live' counts the
+-- entries, and 'folded' is the ledger's total.
+local function open(key, per)
+  if windows[key] then return windows[key] end
+  local window = { key = key, start = micros - per * 1000, live = call('ZCARD', key), folded = 0, blockEnd = 0 }
+  if window.live > 0 then window.live = window.live - call('ZREMRANGEBYSCORE', key, '-inf', text[window.start]) end
+  local last = window.live > 0 and call('ZRANGE', key, '-1', '-1')[1]
+  if last and isLedger(last) then
+    window.live = window.live - 1
+    readLedger(window, last)
+  end
   windows[key] = window
   return window
-end
-
-local function open(key, per)
-  return windows[key] or remember(key, per, trim(key, per))
 end
 
 -- Adds to the amount of the slot that has this time. A negative amount takes away.

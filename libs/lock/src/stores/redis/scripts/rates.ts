@@ -44,13 +44,26 @@ local actions = {}
 local probe = redis.pcall('ZADD', KEYS[1], 'XX', '0', '')
 local outOfMemory = type(probe) == 'table' and string.find(probe.err, 'OOM', 1, true) and probe
 
--- Most calls cost 1, and find room in a window with no ledger. This counts such a call, and gives its verdict as one
--- number, since building a window's table and a list to reply with would take Redis a third longer.
-local function countPlainCall(key, id, per, limit, live)
-  if call('ZADD', key, 'NX', text[micros], id) == 0 then return nil end
-  keepFor(key, per)
-  local age = live > 0 and math.max(micros - call('ZRANGE', key, '0', '0', 'WITHSCORES')[2], 0) or 0
-  return math.ceil(per - age / 1000) * limit + (limit - live - 1)
+-- Most batches are calls with the same terms, which cost 1 and find room in a window with no ledger. This loop counts
+-- them in a quarter less time than actions.count, which takes over at the first call that is not so plain.
+local function countPlainCalls(per, limit, last)
+  if outOfMemory or per * limit >= EXACT_MAX then return end
+  local keys, ids, byte, ceil = KEYS, ARGV, string.byte, math.ceil
+  local time, start = text[micros], text[micros - per * 1000]
+  for number = 1, last do
+    local key, id, age = keys[number], ids[HEADER_LENGTH + number], 0
+    -- The limits of one call share its id, and count together or not at all.
+    if id == ids[HEADER_LENGTH + number + 1] then return end
+    local live = call('ZCARD', key)
+    if live > 0 then live = live - call('ZREMRANGEBYSCORE', key, '-inf', start) end
+    if live > 0 then
+      if live >= limit or byte(call('ZRANGE', key, '-1', '-1')[1]) == LEDGER_MARK then return end
+      age = micros - call('ZRANGE', key, '0', '0', 'WITHSCORES')[2]
+    end
+    if age < 0 or call('ZADD', key, 'NX', time, id) == 0 then return end
+    keepFor(key, per)
+    replies[2 + number] = ceil(per - age / 1000) * limit + (limit - live - 1)
+  end
 end
 
 -- These are given back if they succeed. An attempt that has ended otherwise is settled, or in the ledger.
@@ -62,28 +75,13 @@ local function attemptsInProgress(key, span)
   return attempts
 end
 
--- The call whose limits are being counted, whether one has refused it, and the key, per and cost of each count so far.
+-- The call whose limits are being counted, whether one has refused it, and the window and cost of each count so far.
 -- Taking those back here, in the same script call, keeps a refused call from being in any other's way.
-local caller, refused, counted, countedEnd = nil, false, {}, 0
-
-local function noteCounted(key, per, cost)
-  counted[countedEnd + 1], counted[countedEnd + 2], counted[countedEnd + 3] = key, per, cost
-  countedEnd = countedEnd + 3
-end
+local caller, refused, counted = nil, false, {}
 
 function actions.count(key, id, per, limit, cost, blockFor, attemptSpan)
-  if id ~= caller then caller, refused, countedEnd = id, false, 0 end
-  if not windows[key] then
-    local live, ledger = trim(key, per)
-    local plain = cost == 1 and live < limit and per * limit < EXACT_MAX and not (ledger or refused or outOfMemory)
-    local reply = plain and countPlainCall(key, id, per, limit, live)
-    if reply then
-      noteCounted(key, per, cost)
-      return reply
-    end
-    remember(key, per, live, ledger)
-  end
-  local window, verdict, retryAfter = windows[key], ALLOWED, 0
+  if id ~= caller then caller, refused, counted = id, false, {} end
+  local window, verdict, retryAfter = open(key, per), ALLOWED, 0
   local used = window.live + window.folded
   local surplus, blocked = used + math.max(cost, 1) - limit, window.blockEnd > micros
   if cost > 0 and (surplus > 0 or blocked) then
@@ -95,7 +93,7 @@ function actions.count(key, id, per, limit, cost, blockFor, attemptSpan)
     verdict = REFUSED
   elseif cost > 0 and not refused then
     if outOfMemory then error(outOfMemory) end
-    if add(window, id, cost, micros) then noteCounted(key, per, cost) end
+    if add(window, id, cost, micros) then counted[window] = cost end
   end
   if surplus > 0 and (verdict == REFUSED or cost == 0) then retryAfter = timeUntilFreed(window, surplus) end
   if verdict == REFUSED then
@@ -106,8 +104,8 @@ function actions.count(key, id, per, limit, cost, blockFor, attemptSpan)
       block(window, blockFor)
       verdict = BLOCKS
     end
-    for at = 1, countedEnd, 3 do takeBack(open(counted[at], counted[at + 1]), id, counted[at + 2]) end
-    refused, countedEnd, retryAfter = true, 0, math.max(retryAfter, blockedFor(window))
+    for other, amount in pairs(counted) do takeBack(other, id, amount) end
+    refused, counted, retryAfter = true, {}, math.max(retryAfter, blockedFor(window))
   end
   local remaining = window.blockEnd > micros and 0 or math.max(limit - window.live - window.folded, 0)
   return { verdict, remaining, retryAfter, resetAfter(window) }
@@ -174,6 +172,9 @@ function actions.expire(key, _, per)
   return actions.reset(key)
 end
 
+local plainPer, plainLimit = string.match(ARGV[HEADER_LENGTH + count + 1], '^count (%d+) (%d+) 1 ')
+-- After an error, actions.count meets it again, and makes it the reply to that call alone.
+if plainPer then pcall(countPlainCalls, plainPer + 0, plainLimit + 0, ARGV[HEADER_LENGTH + count + 2] or count) end
 runActions(actions)
 for _, window in pairs(unsaved) do saveLedger(window) end
 return replies

@@ -83,19 +83,19 @@ end
 
 /** The main loop of the scripts whose actions are a name and some whole numbers, such as `count 1000 5 1`. */
 export const RUN_ACTIONS = `
--- Calls actions[name](key, id, numbers...) for each operation, and adds what it gives to the replies.
+-- Calls actions[name](key, id, numbers...) for each operation, that has no reply yet, and adds what it gives.
 --
 -- An action that ends in '+held' or '+release' also has a lock. The locks and their claims' ids follow the operations'
 -- keys and ids, and the last pair then has its number too. Only a lock's sole claim has a field under its plain id, so
 -- a lock that others have asked for counts as not held, and is left for the lock script to release.
 local function runActions(actions)
-  local first, lock, releases = 1, tonumber(ARGV[#ARGV]), {}
+  local lock, releases = tonumber(ARGV[#ARGV]), {}
   for at = HEADER_LENGTH + count + 1, #ARGV, 2 do
     local text, last = ARGV[at], ARGV[at + 1] or count
     local action, numbers = actions[string.match(text, '^%a+')], {}
     for digits in string.gmatch(text, '%d+') do numbers[#numbers + 1] = digits + 0 end
     local use = lock and string.match(text, '%+(%a+)$')
-    for number = first, last do
+    for number = #replies - 1, last do
       if use then lock = lock + 1 end
       local ok, reply = false, 'the lock is not held'
       if use ~= '${LockUse.IfHeld}' or type(redis.pcall('HGET', KEYS[lock], ARGV[HEADER_LENGTH + lock])) == 'string' then
@@ -106,7 +106,6 @@ local function runActions(actions)
       elseif use == '${LockUse.ThenRelease}' then releases[number] = lock end
       replies[2 + number] = reply
     end
-    first = last + 1
   end
   -- Releases come last, since after any write a full Redis would no longer refuse the actions.
   for number, at in pairs(releases) do
