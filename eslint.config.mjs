@@ -37,6 +37,20 @@ export default tseslint.config(
   layer('core', [...outer, '**/stores/**', '**/recipes/**', 'ioredis']),
   layer('stores', [...outer, '**/recipes/**', '@nestjs/*']),
   layer('recipes', [...outer, '**/stores/**', 'ioredis']),
+  {
+    files: ['libs/lock/src/{core,recipes}/**', 'libs/lock/src/nest/{decorators,limits,replay,request}/**'],
+    rules: {
+      'no-restricted-syntax': [
+        'error',
+        {
+          selector: `:matches(PropertyDefinition, AssignmentExpression[left.type='MemberExpression']) > :function`,
+          message:
+            'V8 puts a function that is assigned to a property in its old generation, where it keeps the whole call ' +
+            'in memory until a full garbage collection. Use a method, or a constant.',
+        },
+      ],
+    },
+  },
   { files: ['test/**'], rules: { '@typescript-eslint/no-explicit-any': 'off' } },
   { files: ['**/*.{js,cjs,cts}'], rules: { '@typescript-eslint/no-require-imports': 'off' } },
 );

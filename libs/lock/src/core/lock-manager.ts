@@ -42,6 +42,7 @@ export class LockManager {
   drained = false;
   /** Private even to `util.inspect`, since the store has the password. */
   readonly #table: ClaimTable;
+  // eslint-disable-next-line no-restricted-syntax -- there is one for each instance, and not for each call
   readonly #census: Census = () => ({
     holders: this.#table.holders
       .values()
@@ -116,7 +117,7 @@ export class LockManager {
     if (this.#table.closed) throw shutDown(key);
     cancellation?.throwIfCancelled();
     const deadline = new Deadline(this.#table.scheduler, key, wait, cancellation);
-    deadline.progressAt = () => this.#table.store.results?.progressAt?.(key) ?? -Infinity;
+    deadline.transfers = this.#table.store.results;
     try {
       for (;;) {
         const reply = await deadline.race(question(requestExpiry(now(), deadline.due)));

@@ -38,6 +38,7 @@ export class Campaign implements Leadership {
     return this.term !== undefined && !this.term.released && !this.term.signal.aborted;
   }
 
+  // eslint-disable-next-line no-restricted-syntax -- callers may pass it on without its object
   readonly stop = (): Promise<void> => {
     // Work that stops its own campaign cannot wait for itself to end.
     const fromWork = this.manager.heldLocks().some((lock) => lock === this.term);

@@ -21,10 +21,10 @@ export class Piggyback<T> {
   }
 
   /** One attempt at the question, for the holder of the lock. */
-  readonly ask = async (expiresAt: number): Reply<Answer<T>> => {
+  async ask(expiresAt: number): Reply<Answer<T>> {
     const { early } = this;
     this.early = undefined;
     const reply = await early;
     return reply?.status === 'ok' ? reply : this.question(expiresAt);
-  };
+  }
 }

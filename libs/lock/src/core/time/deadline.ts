@@ -1,3 +1,4 @@
+import type { ResultStore } from '../contract/result-store.js';
 import type { Cancellation } from './cancellation.js';
 import { now } from './clock.js';
 import { LockUnavailableError } from '../errors.js';
@@ -14,8 +15,8 @@ export class Deadline implements Task, CallDeadline {
   /** When the grace ends. */
   due = Infinity;
   slot = -1;
-  /** When the call's bytes last moved. While they do, the grace is counted from then, for up to 30 s more. */
-  progressAt: (() => number) | undefined = undefined;
+  /** Tells when the key's bytes last moved. While they do, the grace is counted from then, for up to 30 s more. */
+  transfers: Pick<ResultStore, 'progressAt'> | undefined = undefined;
   private readonly unwatch: (() => void) | undefined;
   /** Reject the promises that are waiting under this deadline. A call for several keys has several. */
   private rejecters: ((reason: unknown) => void)[] = [];
@@ -78,7 +79,8 @@ export class Deadline implements Task, CallDeadline {
   }
 
   ring(): void {
-    const extended = Math.min((this.progressAt?.() ?? -Infinity) + GRACE, this.waitEnd + OUT_OF_TOUCH);
+    const progressAt = this.transfers?.progressAt?.(this.key) ?? -Infinity;
+    const extended = Math.min(progressAt + GRACE, this.waitEnd + OUT_OF_TOUCH);
     if (now() < extended) return this.scheduler.schedule(this, extended);
     // A process that was blocked gets a moment, once, to read the answers that are already in its sockets.
     if (this.caughtUp || now() - this.due <= BLOCKED_AFTER) return this.cancel(this.unavailable());

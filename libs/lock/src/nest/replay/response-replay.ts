@@ -55,10 +55,11 @@ export class RecordedRoute implements Route<unknown> {
     const { nextAt = -1 } = this.shape;
     const next = this.args[nextAt];
     if (typeof next !== 'function') return;
-    this.args[nextAt] = (given?: unknown): unknown => {
+    const watched = (given?: unknown): unknown => {
       if (given !== 'route' && given !== 'router') this.passedError ||= given;
       return next(given);
     };
+    this.args[nextAt] = watched;
   }
 
   /** Makes `replay` the answer to the request. What it gives must be awaited. */

@@ -11,7 +11,6 @@ export type Verdict = 'committed' | 'rolledBack' | 'failed';
 export class Flight {
   /** Ends with the key's result, or with nothing if the call failed. */
   readonly result: Promise<StoredResult | undefined>;
-  land!: (result: StoredResult | undefined) => void;
   /** Some outer code has given up on the call, or has made it again, while its work was running. */
   abandoned = false;
   /** Some outer code has ended while outer code inside it was still running. */
@@ -20,9 +19,12 @@ export class Flight {
   workEnded = false;
   readonly whenAbandoned: Promise<undefined>;
   private announceAbandoned!: (nothing: undefined) => void;
-  private readonly returned: Promise<() => StoredResult>;
-  private announceReturn!: (pending: () => StoredResult) => void;
-  private hasReturned = false;
+  private announceResult!: (result: StoredResult | undefined) => void;
+  /** Settles once the work has returned, or the call has ended without that. */
+  private readonly returned: Promise<void>;
+  private announceReturn!: () => void;
+  /** Gives the result that waits for the commit, from the work's return until the call has ended. */
+  private pending: (() => StoredResult) | undefined = undefined;
   /** A transaction ended during the work, whose later writes no rollback has undone. */
   private outlived = false;
   /**
@@ -33,7 +35,7 @@ export class Flight {
 
   /** `transactions` are those that the result waits for, outermost first. */
   constructor(transactions: readonly Transaction[]) {
-    this.result = new Promise((resolve) => (this.land = resolve));
+    this.result = new Promise((resolve) => (this.announceResult = resolve));
     this.whenAbandoned = new Promise((resolve) => (this.announceAbandoned = resolve));
     this.returned = new Promise((resolve) => (this.announceReturn = resolve));
     const layers = transactions.filter(({ outerCode }) => outerCode);
@@ -43,10 +45,17 @@ export class Flight {
 
   /** The work has returned. Gives the transactions that can still undo it, outermost first. */
   workReturned(pending: () => StoredResult): Transaction[] {
-    this.hasReturned = true;
+    this.pending = pending;
     this.outlived = [...this.outcomes.keys()].some(({ open }) => !open);
-    this.announceReturn(pending);
+    this.announceReturn();
     return [...this.outcomes.keys()].reverse();
+  }
+
+  land(result: StoredResult | undefined): void {
+    // `pending` leads to the whole request, which the map of flights would keep until a full garbage collection.
+    this.pending = undefined;
+    this.announceReturn();
+    this.announceResult(result);
   }
 
   async verdict(): Promise<Verdict> {
@@ -67,8 +76,9 @@ export class Flight {
     const shared = stillOpen(visible(around)).filter((transaction) => this.outcomes.has(transaction));
     if (shared.length === 0) return this.result;
     // Outer code that tries again during the work waits for that try, which waits for this call's result.
-    if (!this.hasReturned) this.leave(shared.filter(({ outerCode }) => outerCode));
-    const pending = await Promise.race([this.returned, this.result.then(() => undefined)]);
+    if (!this.pending) this.leave(shared.filter(({ outerCode }) => outerCode));
+    await this.returned;
+    const { pending } = this;
     for (const [transaction, own] of pending ? this.outcomes : []) {
       if (shared.includes(transaction) && transaction.open) {
         if (!transaction.outerCode) return pending!();

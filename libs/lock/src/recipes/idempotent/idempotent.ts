@@ -67,7 +67,7 @@ class Caller<T> {
     const { manager, call } = this;
     if (!flights.has(manager)) flights.set(manager, new Map());
     const own = flights.get(manager)!;
-    this.stored = await this.read(this.look, this.cancellation);
+    this.stored = await this.look(this.cancellation);
     while (!this.stored && !this.ran) {
       const flight = own.get(call.key);
       await (flight ? this.follow(flight) : this.lead(own));
@@ -99,7 +99,7 @@ class Caller<T> {
       this.transactions.filter(({ outerCode }) => terms.settings.untilCommit || outerCode),
     );
     own.set(key, flight);
-    const poller = new Poller(LOOK_EVERY, () => this.read(this.look));
+    const poller = new Poller(LOOK_EVERY, () => this.look());
     const settings = { ...terms.settings, wait: this.waitLeft(), signal: undefined };
     const cancellation = either(this.cancellation, poller.cancellation);
     const piggyback = new Piggyback((expiresAt, ifHeld) =>
@@ -109,7 +109,7 @@ class Caller<T> {
       const request = { keys: [this.lockKey], label: terms.label, settings, cancellation, piggyback };
       await this.manager.run(request, (lock) => {
         poller.stop();
-        return this.runUnlessDone(lock, flight, piggyback.ask);
+        return this.runUnlessDone(lock, flight, (expiresAt) => piggyback.ask(expiresAt));
       });
     } catch (error) {
       this.stored ??= poller.found;
@@ -149,10 +149,7 @@ class Caller<T> {
 
     // The caller is answered now. The lock, if it is not lost, keeps others out until the result is safe.
     const secured = this.secure(saved?.result ?? result, !saved, sentAt).catch(() => undefined);
-    if (lock.loss) return;
-    const settings = { ...call.terms.settings, reentrant: true, signal: undefined };
-    const request = { keys: [this.lockKey], label: call.terms.label, settings };
-    this.manager.run(request, () => secured).catch(() => undefined);
+    if (!lock.loss) lock.outlast(secured);
   }
 
   /**
@@ -177,7 +174,12 @@ class Caller<T> {
     }
   }
 
-  private readonly look: Read = (expiresAt) => this.manager.results().read(this.call.key, false, expiresAt);
+  private look(cancellation?: Cancellation): Promise<StoredResult | undefined> {
+    return this.read(
+      (expiresAt) => this.manager.results().read(this.call.key, false, expiresAt),
+      cancellation,
+    );
+  }
 
   private read(question: Read, cancellation?: Cancellation): Promise<StoredResult | undefined> {
     const { manager, call } = this;

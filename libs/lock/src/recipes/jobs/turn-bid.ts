@@ -40,7 +40,7 @@ export class TurnBid {
 
   /** Gives `undefined` if the turn is now this call's. */
   take(wait: number): Promise<Gone | undefined> {
-    return this.ask(wait, this.piggyback.ask);
+    return this.ask(wait, (expiresAt) => this.piggyback.ask(expiresAt));
   }
 
   /** Says that the work starts. That must be sent before work that may block or end the process, but needs no answer. */
