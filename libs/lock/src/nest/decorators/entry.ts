@@ -2,7 +2,13 @@
 // Only there is it certain which request a call belongs to, and only from there can their commit be seen.
 import { MetadataScanner } from '@nestjs/core';
 import type { LockManager } from '../../core/lock-manager.js';
-import { hasOnEvent, isOnlyHttpRoute, keepOwnArguments, transportOf } from '../nest-metadata.js';
+import {
+  hasOnEvent,
+  isEventStream,
+  isOnlyHttpRoute,
+  keepOwnArguments,
+  transportOf,
+} from '../nest-metadata.js';
 import { interceptorEntry } from '../request/lock.interceptor.js';
 import { routeEntry } from '../request/route-entry.js';
 import { runListener } from '../transactions/listeners.js';
@@ -60,6 +66,7 @@ function addEntry(prototype: object, name: string | symbol): void {
   const wrapper = wrapperOf(handler) ?? wrapperOf(wrap(handler, policies, []))!;
   if (wrapper.entry) return;
   if (wrapper.self !== handler && !defineMethod(prototype, name, wrapper.self)) return;
+  wrapper.streamsEvents = isEventStream(handler);
   wrapper.listens = !transportOf(handler) && hasOnEvent(handler);
   wrapper.entry = isOnlyHttpRoute(handler)
     ? routeEntry(prototype, name, policies[0])

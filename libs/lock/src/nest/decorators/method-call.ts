@@ -9,7 +9,7 @@ import { findManager, noManager } from '../binding.js';
 import { dropEvent, isListener } from '../jobs/listeners.js';
 import { isQueueWorker, putJobOff } from '../jobs/queue-worker.js';
 import type { Tally } from '../limits/tally.js';
-import { isEventStream, transportOf } from '../nest-metadata.js';
+import { transportOf } from '../nest-metadata.js';
 import { isSubstituted } from '../replay/substitute-response.js';
 import type { HttpCall } from '../request/http-call.js';
 import type { FrameworkRequest } from '../request/incoming.js';
@@ -36,6 +36,8 @@ export interface Layer {
   /** The policies of the wrappers that are below someone else's. */
   readonly innerPolicies: readonly Policy[];
   readonly entry?: unknown;
+  /** It is the entry of an `@Sse` route. */
+  streamsEvents?: boolean;
 }
 
 /** Other people's decorators between two wrappers of ours, with the call in the upper one. */
@@ -55,11 +57,9 @@ export function callMethod(layer: Layer, instance: object, arrival: Arrival): un
       return new MethodCall(manager, layer, instance, arrival).pass();
     return layer.inner.apply(instance, arrival.args);
   }
-  const returns = returnsOf(layer.method);
   // Nest awaits a promise before it sends an event stream's headers, so a refusal can still reach the filters.
-  const awaited =
-    returns !== 'promise' && layer.entry && arrival.incoming?.http && isEventStream(layer.method.handler);
-  return deliver(awaited ? 'promise' : returns, (subscription) => {
+  const returns = layer.streamsEvents && arrival.incoming?.http ? 'promise' : returnsOf(layer.method);
+  return deliver(returns, (subscription) => {
     if (!manager) return Promise.reject(noManager(instance, layer.method.label));
     const run = (): Promise<unknown> =>
       new MethodCall(manager, layer, instance, arrival, subscription).run(policies);

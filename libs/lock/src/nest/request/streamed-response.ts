@@ -31,6 +31,7 @@ export function holdWhileStreaming(
 function isStreamedBody(value: unknown): boolean {
   // A file that was made from a buffer has all of its bytes already.
   if (value instanceof StreamableFile) return value.getStream().readableLength !== value.options.length;
-  // Fastify also sends Node's streams and the web's.
-  return value instanceof Stream || value instanceof ReadableStream || value instanceof Response;
+  // Fastify also sends Node's streams and the web's. It knows the web's by name, since `Response` would load `fetch`.
+  const name = (value as { [Symbol.toStringTag]?: string } | null | undefined)?.[Symbol.toStringTag];
+  return value instanceof Stream || name === 'ReadableStream' || name === 'Response';
 }
