@@ -52,6 +52,41 @@ describe.each(stackNames)('with %s', (name) => {
     expect(await debits()).toBe(2);
   });
 
+  it("a call that joins a lock and is not awaited cannot write its old rows over the transaction's", async () => {
+    const { locks, id, key, debits } = await start();
+    const reading = gate();
+    const overwrite = async () => {
+      await db.query(`SELECT balance FROM wallets WHERE id = ${id}`);
+      reading.open();
+      await db.query(`UPDATE wallets SET balance = 0 WHERE id = ${id}`);
+    };
+    let failure: Promise<Error>;
+    await db.transaction(async () => {
+      await locks.withLock(key, () => db.query(`UPDATE wallets SET balance = balance - 1 WHERE id = ${id}`));
+      failure = failureOf(locks.withLock(key, () => separately(overwrite)));
+      await reading;
+    });
+    expect((await failure).message).toMatch(`"${key}" of another transaction, which did not wait for it`);
+    expect(await debits()).toBe(1);
+  });
+
+  it('work that has joined a lock may open a transaction of its own, and may leave that running', async () => {
+    const { locks, id, key, debits } = await start();
+    const [begun, committed] = [gate(), gate()];
+    let left: Promise<unknown>;
+    await db.transaction(async () => {
+      await locks.withLock(key, () => {});
+      await locks.withLock(key, async () => {
+        await separately(() => db.debit(id));
+        left = separately(() => (begun.open(), committed.then(() => db.debit(id))));
+        await begun;
+      });
+    });
+    committed.open();
+    await left;
+    expect(await debits()).toBe(2);
+  });
+
   it('a lock that is taken after the connection has died is not left held', async () => {
     const { locks, key } = await start();
     const failed = gate();

@@ -9,7 +9,7 @@ import type { Lock } from '../lock.js';
 import { describe } from '../log.js';
 import { type Entry, leaveAll } from './reentry.js';
 import { type Answer, type Claim, type LastWrite, publicId, type Reply } from '../contract/store.js';
-import { allEnded, stillOpen, Transaction } from '../transactions/transaction.js';
+import { allEnded, stillOpen, Transaction, visible } from '../transactions/transaction.js';
 import { type Duration, leaseLength } from '../values.js';
 
 const context = new AsyncLocalStorage<HeldLock>();
@@ -117,6 +117,12 @@ export class HeldLock implements Lock, LossListener {
   /** The transactions that were open around its call, and that keep it. */
   get keptBy(): readonly Transaction[] {
     return this.#keptBy;
+  }
+
+  /** The open database transactions whose lock its call has joined, and which may have written under that. */
+  get joined(): Transaction[] {
+    if (this.#entries.every(({ first }) => first)) return [];
+    return stillOpen(visible(this.#keptBy)).filter(({ outerCode }) => !outerCode);
   }
 
   entryOf(key: string): Entry | undefined {

@@ -3,6 +3,7 @@ import { Alarm } from '../../core/time/clock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { RETRY_LATER } from '../../core/time/time-limits.js';
 import { type Outcome, Transaction } from '../../core/transactions/transaction.js';
+import { refuseIfLeftRunning } from './left-running.js';
 
 /** The driver's transaction: Knex's in version 6, and Kysely's in 7. */
 interface DriverTransaction {
@@ -43,19 +44,24 @@ function markersOf(em: EntityManager): Transaction[] {
 
 export function watchMikroOrm(manager: LockManager, root: EntityManager): void {
   const transactions = new WeakMap<DriverTransaction, Transaction>();
+  const checks = new WeakMap<DriverTransaction, () => void>();
 
   root.getEventManager().registerSubscriber({
     afterTransactionStart({ em, transaction: driver }: TransactionEvent) {
       const transaction = manager.transactions.begin();
       transaction.separate = !driver.savepointName && markersOf(em).some(({ open }) => open);
       transactions.set(driver, transaction);
+      checks.set(driver, refuseIfLeftRunning(manager));
       // After `em.begin()` the event manager is still the one that all requests share.
       if (em.getEventManager() !== root.getEventManager())
         em.getEventManager().registerSubscriber(new Marker(transaction));
     },
     beforeTransactionCommit({ transaction: driver }: TransactionEvent) {
       const transaction = transactions.get(driver);
-      if (transaction) watchCommit(driver, transaction);
+      if (!transaction) return;
+      checks.get(driver)?.();
+      transaction.committing = true;
+      watchCommit(driver, transaction);
     },
     afterTransactionCommit: (event: TransactionEvent) =>
       transactions.get(event.transaction)?.end('committed'),

@@ -4,6 +4,7 @@ import type { EventEmitter } from 'node:events';
 import type { LockManager } from '../../core/lock-manager.js';
 import { Transaction } from '../../core/transactions/transaction.js';
 import { typeormTransactionalStorage } from '../optional.cjs';
+import { refuseIfLeftRunning } from './left-running.js';
 
 const HOOKS = '@transactional/hook';
 const MANAGER = '@transactional/data-source/';
@@ -42,13 +43,16 @@ export function watchTypeorm(manager: LockManager): void {
  * read the old rows through another connection. This TypeORM subscriber holds such queries back until the commit.
  */
 function commitGuard(manager: LockManager): object {
-  const committing = new WeakSet<Transaction>();
+  const checks = new WeakMap<EntityManager, () => void>();
   return {
-    beforeQuery(event: { query: string; manager: EntityManager }): unknown {
-      const own = transactions.get(event.manager);
-      if (own && event.query === 'COMMIT') committing.add(own);
+    beforeQuery({ query, manager: entityManager }: { query: string; manager: EntityManager }): unknown {
+      const own = transactions.get(entityManager);
+      if (query === 'COMMIT') checks.get(entityManager)?.();
+      if (own && query === 'COMMIT') own.committing = true;
       const around = manager.heldLocks().flatMap(({ keptBy }) => keptBy);
-      return around.find((each) => each !== own && committing.has(each))?.ended;
+      const ahead = around.find((each) => each !== own && each.committing && each.open);
+      if (!ahead && query === 'START TRANSACTION') checks.set(entityManager, refuseIfLeftRunning(manager));
+      return ahead?.ended;
     },
   };
 }
