@@ -9,7 +9,7 @@
 
 mtype:rule = {
   none,
-  redial, suspectOnArrival, rememberReplica, proxyOverlap, neverReturn,
+  redial, countLag, suspectOnArrival, rememberReplica, proxyOverlap, neverReturn,
   oneTarget, promptMove, knownReplica, cutConnections, firstBackKnows,
   proxy, backAndForth
 };
@@ -24,6 +24,7 @@ mtype:rule = {
 #define NEW      1
 #define NOWHERE  2
 #define FOR_EVER 255
+#define UNLISTED 255
 #define PROXY    (WITH == proxy)
 #define NAME(i)        (1 << i)
 #define IN(set, i)     ((set) & NAME(i))
@@ -40,6 +41,7 @@ bool overlaps[2];   /* its epoch allows for a former primary */
 byte current[2];    /* the instances that name its epoch */
 byte beenAway[2];   /* the instances that have been in the other server's epoch since this one's began */
 bool promoted;      /* the old server has lost its replica */
+byte lag = UNLISTED; /* for how long it has gone on listing that replica, which was cut off */
 bool restarted;     /* and has then restarted empty, so that it shows no sign of ever having had one */
 bool longAgo;       /* the promotion was over two minutes ago */
 
@@ -82,6 +84,8 @@ inline heartbeat(s, i) {
   checked[i] = true;
   if
   :: PROXY && s == OLD && !promoted -> believes[i] = BELIEF; sawReplica[i] = true; knewReplica[i] = true
+  :: PROXY && s == OLD && lag != UNLISTED ->
+    believes[i] = BELIEF - lag * HAS(countLag); SAY("believes the server by its replica's last acknowledgement")
   :: PROXY && s == OLD && promoted && SUSPECTS(i) ->
     if
     :: address == OLD -> believes[i] = BELIEF; SAY("finds that a new connection leads there too")
@@ -144,17 +148,18 @@ active proctype servers() {
         countDown(LEASE_ON(OLD, j)); countDown(LEASE_ON(NEW, j)); countDown(left[j]); countDown(believes[j]);
         if :: record[j] == quiet && age[j] < OVERLAP_ON(j) + LEASE -> age[j]++ :: else fi
       }
-      skip
+      if :: lag < BELIEF -> lag++ :: else fi
     }
   :: d_step { MAY_OPEN(OLD) -> record[OLD] = open; age[OLD] = 0; awaited[OLD] = 0; printf("Server 0 opens\n") }
   :: d_step { MAY_OPEN(NEW) -> record[NEW] = open; age[NEW] = 0; awaited[NEW] = 0; printf("Server 1 opens\n") }
 
-  :: d_step { PROXY && !promoted -> promoted = true; printf("The replica is promoted, without the key\n") }
+  :: d_step { PROXY && !promoted -> promoted = true; lag = 0; printf("The replica is promoted, without the key\n") }
+  :: d_step { lag != UNLISTED -> lag = UNLISTED; printf("The old primary stops listing its replica\n") }
   :: d_step { PROXY && promoted && address == OLD -> address = NEW; printf("The address moves for new connections\n") }
   :: d_step { PROXY && promoted && !longAgo && !HAS(promptMove) -> longAgo = true; printf("Two minutes pass\n") }
   :: d_step {
       PROXY && promoted && !restarted -> printf("The old primary restarts empty\n");
-      restarted = true; reset(OLD, missing);
+      restarted = true; lag = UNLISTED; reset(OLD, missing);
       for (j : A .. B) { LEASE_ON(OLD, j) = 0; sawReplica[j] = false }
       disconnectFrom(OLD);
       skip

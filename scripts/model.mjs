@@ -46,7 +46,7 @@ const CHECKS = [
   holds('address', { variant: 'proxy' }),
   ...breaks(
     'address',
-    'redial suspectOnArrival rememberReplica proxyOverlap oneTarget promptMove knownReplica',
+    'redial countLag suspectOnArrival rememberReplica proxyOverlap oneTarget promptMove knownReplica',
     { variant: 'proxy' },
   ),
   holds('address', { variant: 'backAndForth' }),

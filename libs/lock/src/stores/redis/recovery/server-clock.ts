@@ -6,6 +6,11 @@ export class ServerClock {
     return localTime + this.offset;
   }
 
+  /** The other way round. A result is early by that travel time, and never late. */
+  localTime(serverTime: number): number {
+    return serverTime - this.offset;
+  }
+
   /** A request that was sent at the local time `sentAt` ran at `serverTime`. */
   set(sentAt: number, serverTime: number): void {
     this.offset = serverTime - sentAt;

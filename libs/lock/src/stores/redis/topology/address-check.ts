@@ -3,6 +3,7 @@ import { FAILOVER_MAX, RETRY_LATER } from '../../../core/time/time-limits.js';
 import { Connection, type Endpoint } from '../connection/connection.js';
 import { type Info, readInfo } from '../connection/probe.js';
 import type { HeartbeatReply } from '../recovery/heartbeat.js';
+import { ServerClock } from '../recovery/server-clock.js';
 
 type Found = HeartbeatReply & { readonly info: Info | undefined };
 
@@ -30,8 +31,8 @@ export class AddressCheck {
   private loss: { replicas: number; until: number } | undefined;
   /** At the last heartbeat: how many connections the server had rejected, and how often ours had failed. */
   private counts = { rejected: Infinity, failures: 0 };
-  /** The local time less the server's, by which to tell when a busy server ran a heartbeat. */
-  private clockOffset = -Infinity;
+  /** Keeps the quickest heartbeat's measurement. The membership's clock is set anew by each, however slow. */
+  private readonly clock = new ServerClock();
   private dialling: Connection | undefined;
 
   constructor(
@@ -41,9 +42,7 @@ export class AddressCheck {
 
   /** Takes what each heartbeat found. */
   observe(state: Found, askedAt: number): void {
-    // It ran between asking and now, so the quicker replies fix the offset for the slow ones.
-    const ranAt = Math.min(Math.max(state.now + this.clockOffset, askedAt), now());
-    this.clockOffset = ranAt - state.now;
+    const measuredAt = this.dateOf(state.info, askedAt);
     const lags = replicaLags(state.info);
     // A replica acknowledges each second. One that is cut off stays listed for a minute, but its lag grows.
     const replicas = lags.filter((lag) => lag <= 1).length;
@@ -77,7 +76,7 @@ export class AddressCheck {
     }
     // A busy server reads acknowledgements late. They still show that it had its replicas that long ago.
     const lag = lags.at(this.loss.replicas - 1);
-    if (lag !== undefined) this.events.confirmed(Math.min(ranAt - (lag - 1) * 1000, askedAt));
+    if (lag !== undefined) this.events.confirmed(Math.min(measuredAt - (lag - 1) * 1000, askedAt));
     if (!this.dialling) this.dial(this.run);
     // A connection that fails is tried again every RETRY_LATER.
     else if (turnedAway) this.events.confirmed(askedAt - RETRY_LATER);
@@ -90,6 +89,24 @@ export class AddressCheck {
 
   close(): void {
     this.hangUp();
+  }
+
+  /**
+   * The local time at which the server measured its replicas' lag. On a busy server that is long after `askedAt`, and
+   * the lag has grown meanwhile, so counting back from `askedAt` would cost holders their locks.
+   *
+   * Too late a time would vouch for a former primary. So it is the time in the INFO itself, since the heartbeat's script
+   * may run much later, and `localTime` errs towards earlier. Only a server's clock that gains can make it late, and by
+   * no more than a reply's travel time, after which the result lies in the future and the clock is set anew.
+   */
+  private dateOf(info: Info | undefined, askedAt: number): number {
+    // Before Redis 6.2 there is only the safe guess.
+    if (!info?.server_time_usec) return askedAt;
+    const serverTime = Number(info.server_time_usec) / 1000;
+    if (info.run_id !== this.run || this.clock.localTime(serverTime) > now())
+      this.clock.set(askedAt, serverTime);
+    else this.clock.refine(askedAt, serverTime);
+    return this.clock.localTime(serverTime);
   }
 
   /**
