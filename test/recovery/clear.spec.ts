@@ -40,6 +40,9 @@ async function deleteRecords(world: World, topology, services: LockService[]) {
   await Promise.all(services.map((locks) => world.granting(locks)));
 }
 
+const quietFlags = async (client) =>
+  Promise.all((await client.keys('lock:~locked:*')).map((name) => client.hget(name, 'quiet')));
+
 const SILENCES = {
   'loses its reply': (route, key) =>
     route.proxies.forEach((proxy) => proxy.when('requests', key, (link) => link.cutAtReply())),
@@ -116,6 +119,32 @@ for (const step of ['release', 'renewal']) {
       // The member that still has the key is among the first majority to answer.
       routeA.to(quorum.servers[2]).delay(10);
       if (step === 'renewal') expect(await outcome(holder.lock.extend())).toBe('LOCK_LOST');
+
+      expect(await holder.finish()).toBe('LOCK_LOST');
+    },
+  );
+
+  scenario(
+    `after a clear(), a call fails at its ${step} if only a silent member could make its majority`,
+    ['quorum'],
+    async (world) => {
+      const quorum = await withoutFailover(world);
+      const { a, b, routeA } = await world.pair(quorum, { ttl: '10m' });
+      const holder = await hold(a, world.key);
+      await storedEverywhere(world, quorum);
+      await deleteRecords(world, quorum, [a, b]);
+      // A member that noticed only after the key had gone would tell A by itself.
+      for (const { client } of quorum.servers)
+        await until(async () => (await quietFlags(client)).includes('0'), 'every member to grant');
+      await holder.lock.extend();
+      const cleared = quorum.servers.slice(1);
+      for (const { client } of cleared) await client.unlink(world.redisKey);
+      expect(await attempt(b, world.key, { wait: PATIENT })).toBe('ran');
+      for (const { client } of cleared)
+        await until(async () => !(await client.exists(world.redisKey)), 'B to leave');
+
+      routeA.to(cleared[0]).hold();
+      if (step === 'renewal') expect(await outcome(holder.lock.extend())).toMatch(/LOCK_(UNAVAILABLE|LOST)/);
 
       expect(await holder.finish()).toBe('LOCK_LOST');
     },

@@ -21,6 +21,8 @@ export interface Claim {
   readonly adopts?: boolean;
   /** A hint: it never met another claim on its key. */
   readonly unopposed?: boolean;
+  /** Keys were deleted from the store while it was held, so a server that is silent must not be assumed to have it. */
+  readonly metDeletion?: boolean;
 }
 
 /** A claim that holds its lock. */

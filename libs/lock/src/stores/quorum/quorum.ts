@@ -126,7 +126,8 @@ export class Quorum implements Store {
       // come free. That counts at once, since the lease has not ended. But where a majority lacks it, its key has been
       // deleted and another holder may have come and gone, so the others get a moment to answer first.
       await pollUntil(known, Math.min(RETRY_LATER, grant.timeLeft() / 2));
-      if (this.gone(found) || having(found, 'ok').length === 0) return reply;
+      const needed = grant.metDeletion ? this.majority : 1;
+      if (this.gone(found) || having(found, 'ok').length < needed) return reply;
       const taken = await member.acquire(claim, false, end);
       return taken.status === 'granted' ? { status: 'ok' } : reply;
     };
@@ -149,7 +150,9 @@ export class Quorum implements Store {
     const verdict = foundByMajority(this.members, releaseOn).then((found): ClaimStatus | Failure => {
       if (found.status === 'unavailable') return found;
       if (heard.some(({ contended }) => contended)) this.standBack(claim.key);
-      return having(heard, 'forced')[0] ?? { status: found.value ? 'ok' : 'gone' };
+      // After a deletion, a silent member may lack the lease too.
+      const held = claim.metDeletion ? having(heard, 'ok').length >= this.majority : found.value;
+      return having(heard, 'forced')[0] ?? { status: held ? 'ok' : 'gone' };
     });
     return deadline?.race(verdict) ?? verdict;
   }
