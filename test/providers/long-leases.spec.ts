@@ -1,6 +1,7 @@
 // No quiet period is longer than 30 s, whatever the ttl. These tests have to let that much time pass.
 import { ALONE, attempt, follow, hold, now, scenario, SLACK, until } from '../faults/harness';
 import { restart, TOPOLOGIES, withoutFailover } from '../recovery/losses';
+import { startProxy } from '../support/network/proxy';
 
 const ttl = '10m';
 const OUT_OF_TOUCH = 30_000;
@@ -81,5 +82,65 @@ scenario('work that blocks for 11 s at a time keeps a lease of ten minutes', ['s
     ttl,
   );
 
+  expect(await ending).toBe('kept');
+});
+
+// Node can run one timer after another without reading its sockets, so a pause between two blocks may be no more.
+scenario(
+  'a lease of ten minutes is kept if its renewal waits behind an unread heartbeat for 22 s',
+  ['single'],
+  async (world) => {
+    const proxy = world.own(await startProxy(await world.start()));
+    const instance = await world.instance({ lockOptions: { redis: proxy.url } });
+    await instance.run(
+      async (context, key, ttl) =>
+        void (context.lock = await context.locks.acquire(key, { ttl, wait: 30_000 })),
+      world.key,
+      ttl,
+    );
+    await proxy.when('requests', '\r\ninfo\r\n', () => proxy.hold('replies'));
+
+    const ending = instance.run(async ({ lock, emit, sleep }) => {
+      const block = (span) => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, span);
+      const pause = sleep(10_500);
+      emit('blocked');
+      block(11_000);
+      await pause;
+      block(22_000);
+      return lock.extend().then(
+        () => 'kept',
+        (error) => error.code,
+      );
+    });
+    await instance.event('blocked');
+    proxy.heal();
+    proxy.delay(50);
+
+    expect(await ending).toBe('kept');
+  },
+);
+
+scenario('a waiter that is handed the lock has its whole lease of ten minutes', ['single'], async (world) => {
+  const server = await world.start();
+  const [instance, other] = await Promise.all([world.instance(server), world.service(server)]);
+  const first = await hold(other, world.key);
+  const ending = instance.run(
+    ({ locks, emit }, key, ttl) => {
+      const work = () => {
+        emit('entered');
+        Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 15_000);
+        return 'kept';
+      };
+      return locks.withLock(key, work, { ttl, wait: 30_000 }).catch((error) => error.code);
+    },
+    world.key,
+    ttl,
+  );
+  await world.queued(other);
+
+  await first.finish();
+  await instance.event('entered');
+
+  expect(await attempt(other, world.key, { wait: 11_000 })).toBe('LOCK_BUSY');
   expect(await ending).toBe('kept');
 });

@@ -64,12 +64,12 @@ export async function claimKey(
       onDelayed(answer.status !== 'unavailable');
       if (!waiter.hasNews) await waiter.sleepUntil(lastTry ? now() + answer.retryIn : waitEnd);
 
-      // A wake-up that brings the grant saves a request. A fixed lease asks anyway, since it needs its whole `ttl`.
-      const handover =
-        answer.status === 'queued' && losses === table.losses && !waiter.fixed && waiter.handover;
-      const span = Math.min(ttl, HANDOVER_MAX);
-      if (handover && isFresh(now() - handover.after, span)) {
-        lease = new Lease(table, waiter, handover, handover.after, span);
+      // A wake-up that brings the grant saves a request. A fixed or longer lease asks anyway, since it needs its whole
+      // `ttl`: the work may block the event loop before the first renewal.
+      const suffices = !waiter.fixed && ttl <= HANDOVER_MAX;
+      const handover = answer.status === 'queued' && losses === table.losses && suffices && waiter.handover;
+      if (handover && isFresh(now() - handover.after, ttl)) {
+        lease = new Lease(table, waiter, handover, handover.after, ttl);
         return new Entry(lease);
       }
     }

@@ -249,7 +249,7 @@ export class Lease implements Grant, Task, Indexed {
     const sentAt = now();
     const { recoveries } = this.table;
     const end = exact || this.renewing ? sentAt + span : this.end;
-    this.unansweredSince = Math.min(this.unansweredSince, sentAt);
+    setImmediate(() => this.countUnanswered(sentAt));
     // A shorter lease may take effect although its reply is lost.
     this.end = Math.min(this.end, end);
     this.plan();
@@ -267,6 +267,16 @@ export class Lease implements Grant, Task, Indexed {
     if (renewed && this.renewAgain) this.renewNow();
     this.plan();
     return renewed;
+  }
+
+  /**
+   * A renewal's time runs from when Node has next read its sockets. The request may be waiting for an answer that is in
+   * one, and Node can run one blocking timer after another without reading.
+   */
+  private countUnanswered(sentAt: number): void {
+    if (this.confirmedAt >= sentAt) return;
+    this.unansweredSince = Math.min(this.unansweredSince, now());
+    this.plan();
   }
 
   private rememberEnd(): void {
