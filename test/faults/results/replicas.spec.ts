@@ -1,8 +1,11 @@
-// A first run waits for a replica, and keeps its lock until one has its result. That must be one that can answer.
+// A first run waits for a replica that can answer, and keeps its lock until one has its result. What the promoted
+// replica lacks all the same is put back.
 import { LockService } from 'nestjs-locked';
 import { doctor } from '../../cli/doctor';
 import { host } from '../../support/network/ports';
-import { scenario, until, World } from '../harness';
+import { startProxy } from '../../support/network/proxy';
+import { failOver, keptOut, member, newsSpread } from '../../recovery/losses';
+import { outcome, scenario, until, World } from '../harness';
 
 const CALM = { downAfter: 60_000, nodeTimeout: 60_000 };
 
@@ -59,22 +62,81 @@ scenario(
   },
 );
 
+/** Resolves when `locks` has seen that the key's replica has stopped replicating. */
+async function cutOffReplica(world: World, topology, locks: LockService) {
+  const { primary, replica } = await resync(world, topology, (_, { client }) =>
+    client.config('SET', 'masteruser', 'nobody', 'masterauth', 'wrong'),
+  );
+  const heartbeats = async () =>
+    Number(/calls=(\d+)/.exec((await primary.info('commandstats')).cmdstat_hgetall)[1]);
+  const before = await heartbeats();
+  await until(async () => (await heartbeats()) > before + 1, 'the instance to see that');
+  await world.granting(locks);
+  return { primary, replica };
+}
+
+scenario('a replica that was cut off just now is not waited for', ['sentinel', 'cluster'], async (world) => {
+  const topology = await start(world);
+  const { locks } = await member(world, topology);
+  await cutOffReplica(world, topology, locks);
+
+  expect(await keepsLock(world, locks)).toBe(false);
+});
+
 scenario(
-  'a replica that was cut off just now is waited for, as it may be promoted',
-  ['sentinel'],
+  'work whose result the promoted replica never got does not run again',
+  ['sentinel', 'cluster'],
   async (world) => {
     const topology = await start(world);
-    const locks = await world.service(topology);
-    await world.granting(locks);
-    const { primary } = await resync(world, topology, (_, { client }) =>
-      client.config('SET', 'masteruser', 'nobody', 'masterauth', 'wrong'),
-    );
-    const heartbeats = async () =>
-      Number(/calls=(\d+)/.exec((await primary.info('commandstats')).cmdstat_hgetall)[1]);
-    const before = await heartbeats();
-    await until(async () => (await heartbeats()) > before + 1, 'the instance to see that');
-    await world.granting(locks);
+    const { locks: a, route } = await member(world, topology, { ttl: '20s' });
+    await cutOffReplica(world, topology, a);
+    // On Cluster, some of these results are on that shard and have their locks on another.
+    const keys = Array.from({ length: 40 }, (_, number) => `payment:${number}`);
+    await Promise.all(keys.map((key) => a.idempotent(key, () => 'first')));
+    const b = await world.service(topology);
+    await newsSpread();
 
-    expect(await keepsLock(world, locks)).toBe(true);
+    // A is late, so the duplicates reach the new primary before the results do.
+    route.refuse();
+    route.cut();
+    await failOver(world, topology);
+    await keptOut(world, b);
+    const duplicates = Promise.all(keys.map((key) => outcome(b.idempotent(key, () => 'second'))));
+    await keptOut(world, b);
+    route.heal();
+
+    expect(new Set(await duplicates)).toEqual(new Set(['first']));
   },
 );
+
+scenario('results that a former primary took are put back on the new one', ['replicated'], async (world) => {
+  const { primary, replica } = await world.start();
+  const address = world.own(await startProxy(primary));
+  const a = await world.service({ lockOptions: { redis: address.url } });
+  await world.granting(a);
+  await replica.client.replicaof('NO', 'ONE');
+  await until(async () => (await primary.info()).connected_slaves === '0', 'the replica to leave');
+  await newsSpread();
+  const results = { small: 'first', large: 'x'.repeat(200_000), forgotten: 'first' };
+  for (const [key, value] of Object.entries(results)) await a.idempotent(key, () => value);
+  await a.forgetResult('forgotten');
+
+  address.target = replica.port;
+  const b = await world.service(replica);
+
+  const again = (key: string) => b.idempotent(key, () => 'second');
+  expect(await again('small')).toBe(results.small);
+  expect(await again('large')).toBe(results.large);
+  expect(await again('forgotten')).toBe('second');
+});
+
+scenario('a flush takes the recent results with it', ['replicated'], async (world) => {
+  const { primary } = await world.start();
+  const locks = await world.service(primary);
+  await locks.idempotent(world.key, () => 'first');
+
+  await primary.client.flushall();
+  await world.granting(locks);
+
+  expect(await locks.idempotent(world.key, () => 'second')).toBe('second');
+});

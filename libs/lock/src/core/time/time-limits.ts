@@ -76,7 +76,7 @@ export const RUN_KEPT = 7 * 86_400_000;
 /** A queue's job that cannot have its lock is put off by up to this much for each time so far, and at most by that. */
 export const REQUEUE_STEP = 250;
 export const REQUEUE_MAX = 2000;
-/** How long a result's body is sent again after its first save, which is long enough for a failover. */
+/** How long a result's body may be sent again after its first save, which is long enough for a failover. */
 export const RESAVE_FOR = 120_000;
 
 // A connection

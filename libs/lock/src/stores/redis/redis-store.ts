@@ -116,8 +116,10 @@ export class RedisStore implements Store, Context {
     return deadline ? deadline.promise(send) : new Promise(send);
   }
 
-  restoreTurns(flushed: boolean): Promise<void> {
-    return this.recipes.jobs.restore(flushed, () => !this.closed);
+  async restoreRecords(flushed: boolean): Promise<void> {
+    const wanted = (): boolean => !this.closed;
+    // Test suites flush Redis in order to run their work again.
+    await Promise.all([this.recipes.jobs.restore(flushed, wanted), flushed || this.results.restore(wanted)]);
   }
 
   sweepLater(name: string, span: number): boolean {

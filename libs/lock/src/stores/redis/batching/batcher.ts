@@ -15,7 +15,7 @@ import { otherHashing, type Seal } from '../recovery/seals.js';
 /** The bytes a millisecond, 2 Mbit/s, at which a batch that is larger than usual is still expected to get through. */
 const SLOW_LINK = 250;
 
-const NOT_WANTED = failure(new Error('the call has ended'), false);
+const TOO_LATE = failure(new Error('the request waited too long behind others on its way to Redis'), false);
 
 /** Gathers the operations of one turn of the event loop into script calls to one server. */
 export class Batcher {
@@ -80,7 +80,7 @@ export class Batcher {
   private readonly isWanted = ({ operation, resolve }: Pending): boolean => {
     const { claim, expiresAt = Infinity } = operation;
     const ended = claim ? !claim.active : expiresAt < Infinity && expiresAt < now();
-    const refusal = ended ? NOT_WANTED : this.server.refusal(operation);
+    const refusal = ended ? TOO_LATE : this.server.refusal(operation);
     if (refusal) resolve(refusal);
     return !refusal;
   };

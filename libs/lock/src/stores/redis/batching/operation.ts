@@ -76,8 +76,8 @@ export interface Context {
   readonly starting: boolean;
   /** Sends an operation to whichever server has its key now. */
   submit<T>(operation: Operation<T>): Reply<T>;
-  /** Puts back the turns of jobs, after a loss of data that may have been only a flush. */
-  restoreTurns(flushed: boolean): Promise<void>;
+  /** Puts back the turns of jobs and the recent results, after a loss of data that may have been only a flush. */
+  restoreRecords(flushed: boolean): Promise<void>;
   /** Has `name`, which has no expiry in Redis, deleted if it is no longer needed after `span`. Gives whether it will. */
   sweepLater(name: string, span: number): boolean;
 }

@@ -1,13 +1,14 @@
-import { now } from '../../../core/time/clock.js';
+import { now, sleep } from '../../../core/time/clock.js';
 import type { ResultInfo, ResultStore, Saved, StoredResult } from '../../../core/contract/result-store.js';
 import type { Answer, Claim, Failure, LastWrite, Reply } from '../../../core/contract/store.js';
 import { answer, failure } from '../../../core/contract/store.js';
-import { OUT_OF_TOUCH } from '../../../core/time/time-limits.js';
+import { OUT_OF_TOUCH, RETRY_SOON } from '../../../core/time/time-limits.js';
 import { BATCH_BYTES } from '../batching/lanes.js';
 import type { Context, Operation, Outcome } from '../batching/operation.js';
 import { RESULTS, SHORT_READ, TRACE_KEPT } from '../scripts/results.js';
 import { Code } from '../scripts/script.js';
 import { onlyIfHeld, thenRelease } from './beside-lock.js';
+import { type RecentResult, RecentResults } from './recent-results.js';
 import type { ReplicaCheck } from './replica-check.js';
 
 /** A larger result travels in pieces of this size, between which renewals and other calls can pass. */
@@ -25,6 +26,7 @@ type Beginning = [text: string, length: number];
 
 /** Remembered results in Redis. */
 export class RedisResults implements ResultStore {
+  private readonly recent = new RecentResults();
   private reading = 0;
   /** The large results that are being fetched, by run and key. */
   private readonly downloads = new Map<string, Reply<Answer<StoredResult>>>();
@@ -62,10 +64,11 @@ export class RedisResults implements ResultStore {
     releases?: Claim,
   ): Reply<LastWrite<Saved>> {
     const text = textOf(given);
-    const terms = { keep, stale };
-    const saved: LastWrite<Outcome> | Failure = await (text.length > PIECE
-      ? this.transfer(key, () => this.upload(key, text, terms))
-      : this.saveWhole(key, text, terms, releases));
+    const name = this.context.names.result(key);
+    // Before it is sent, since the failover may be noticed before the old primary's answer is read.
+    if (!stale && this.replicaCheckOf(name)?.mayFailOver)
+      this.recent.add({ key, id: given.id, text, keep, savedAt: now() });
+    const saved = await this.write(key, text, { keep, stale }, releases);
     if (saved.status !== 'ok') return saved;
     // It has been forgotten since an earlier save, so no replica needs it.
     if (saved.value === Code.Gone) return { ...saved, value: { result: given, replicated: true } };
@@ -73,9 +76,22 @@ export class RedisResults implements ResultStore {
     const kept =
       earlier && runOf(earlier[0]) !== given.id ? await this.complete(key, earlier) : answer(given);
     if (kept.status !== 'ok') return { ...kept, sent: true };
-    const name = this.context.names.result(key);
+    if (kept.value.id !== given.id) this.recent.delete(key);
     const replicated = (await this.replicaCheckOf(name)?.confirm(name, kept.value.id)) === true;
     return { ...saved, value: { result: kept.value, replicated } };
+  }
+
+  /** After a loss of data, saves the recent results again. They are provisional, since their locks have been released. */
+  async restore(wanted: () => boolean): Promise<void> {
+    const putBack = async (result: RecentResult): Promise<void> => {
+      while (wanted() && this.recent.has(result)) {
+        const keep = Math.ceil(result.savedAt + result.keep - now());
+        if (keep <= 0 || (await this.write(result.key, result.text, { keep, stale: true })).status === 'ok')
+          return;
+        await sleep(RETRY_SOON);
+      }
+    };
+    await Promise.all(this.recent.newestFirst().map(putBack));
   }
 
   savesAtOnce(key: string, result: StoredResult): boolean {
@@ -92,6 +108,7 @@ export class RedisResults implements ResultStore {
   }
 
   async forget(key: string, expiresAt: number): Reply<Answer<boolean>> {
+    this.recent.delete(key);
     const found = await this.submit(key, { action: 'forget', id: '', expiresAt, keepFor: TRACE_KEPT });
     return found.status === 'ok' ? answer(found.value === Code.Ok) : found;
   }
@@ -139,6 +156,11 @@ export class RedisResults implements ResultStore {
   }
 
   /** Gives what `saveWhole` gives. */
+  private write(key: string, text: string, terms: SaveTerms, releases?: Claim): Reply<LastWrite<Outcome>> {
+    if (text.length <= PIECE) return this.saveWhole(key, text, terms, releases);
+    return this.transfer(key, () => this.upload(key, text, terms));
+  }
+
   private async upload(key: string, text: string, terms: SaveTerms): Reply<Answer<Outcome>> {
     const piece = (offset: number, bytes: number): Part => ({
       action: `savePiece ${terms.keep} ${Number(terms.stale)} ${offset} ${text.length}`,

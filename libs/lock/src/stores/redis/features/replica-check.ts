@@ -4,6 +4,7 @@ import { Connection, type Endpoint } from '../connection/connection.js';
 import { isReplyError } from '../connection/ioredis.js';
 import type { Info } from '../connection/probe.js';
 import { TOUCH_RESULT } from '../scripts/results.js';
+import { hasBacklog } from '../topology/address-check.js';
 
 /** A replica as its primary's INFO lists it. */
 export interface AttachedReplica {
@@ -33,14 +34,14 @@ function onlineReplicas(info: Info | undefined): number | undefined {
 
 /** Finds out whether results have reached a replica. WAIT blocks its connection, so this opens one of its own. */
 export class ReplicaCheck {
+  /** The server has a replica or had one lately, or does not say. */
+  mayFailOver = true;
   private connection: Connection | undefined;
   /** The WAIT that is under way, and the one that later writes share. */
   private current = Promise.resolve(false);
   private next: Promise<boolean> | undefined;
   /** How many replicas are online, if the server says. */
   private online: number | undefined;
-  /** Whether the witnesses know of a replica that is not attached to the server. */
-  private someDetached = false;
   /** When a replica was last online or last acknowledged a result, and when none did. */
   private answeredAt = -Infinity;
   private missedAt = -Infinity;
@@ -51,7 +52,7 @@ export class ReplicaCheck {
   /** Takes in the server's latest INFO, and the number of replicas that its witnesses could promote. */
   observe(info: Info | undefined, known = 0): void {
     this.online = onlineReplicas(info);
-    this.someDetached = known > Number(info?.connected_slaves ?? 0);
+    this.mayFailOver = this.online !== 0 || known > 0 || hasBacklog(info);
     if (this.online ?? known) this.answeredAt = now();
   }
 
@@ -86,13 +87,9 @@ export class ReplicaCheck {
     this.connection?.close();
   }
 
-  /**
-   * Only a replica that is online can acknowledge a write. One that has just been cut off still counts for a while,
-   * since the witnesses may be about to promote it.
-   */
+  /** Only a replica that is online can acknowledge a write. */
   private expectsReplica(): boolean {
-    if (this.online) return true;
-    return (this.online === undefined || this.someDetached) && now() - this.answeredAt < OUT_OF_TOUCH;
+    return this.online === undefined ? now() - this.answeredAt < OUT_OF_TOUCH : this.online > 0;
   }
 
   private async ask(name: string, runId: string): Promise<boolean> {

@@ -6,7 +6,7 @@ import { restore } from '../features/lock-operations.js';
 import type { Context } from '../batching/operation.js';
 import type { ServerState } from './heartbeat-sender.js';
 
-/** Takes this instance through a loss of data on one server: it puts back leases and job turns, and then resumes. */
+/** Takes this instance through a loss of data on one server: it puts back leases, job turns and results, and then resumes. */
 export class Restorer {
   /** The local time from which the server has been known to grant in the present epoch. */
   openSince = Infinity;
@@ -16,7 +16,7 @@ export class Restorer {
   private started = '';
   /** Data was lost, and the quiet period that followed has not ended yet. */
   private recovering = false;
-  private turnsRestored: Promise<void> | undefined;
+  private recordsRestored: Promise<void> | undefined;
   private closed = false;
 
   /** `done` is called once everything is back, which the next heartbeat must report. */
@@ -34,8 +34,8 @@ export class Restorer {
       this.recovering = true;
       this.openSince = Infinity;
       context.instance.dataLost(kindOfLoss(state));
-      // Job turns go back even if the quiet period is over. The limit keeps a dead shard from holding this one up.
-      this.turnsRestored = orAfter(context.restoreTurns(state.sameServer), QUIET_MIN, undefined);
+      // Job turns and results go back even if the quiet period is over. The limit keeps a dead shard from holding this one up.
+      this.recordsRestored = orAfter(context.restoreRecords(state.sameServer), QUIET_MIN, undefined);
     }
     if (state.awaited && this.started !== state.epoch.id) void this.restore(state);
   }
@@ -66,7 +66,7 @@ export class Restorer {
   private async restore({ epoch, keysDeleted }: ServerState): Promise<void> {
     const wanted = (): boolean => this.started === epoch.id && !this.closed;
     this.started = epoch.id;
-    await Promise.all([restoreLeases(this.context, wanted, keysDeleted), this.turnsRestored]);
+    await Promise.all([restoreLeases(this.context, wanted, keysDeleted), this.recordsRestored]);
     if (!wanted()) return;
     this.restored = epoch.id;
     this.done();

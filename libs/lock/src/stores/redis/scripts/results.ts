@@ -18,7 +18,8 @@ export const RESULTS = script(`${OPEN_BATCH}${RUN_ACTIONS}
 --
 -- Action                   Does
 --   read most              gives a final result's beginning, or NONE. That is { up to 'most' bytes, the text's length }
---   readBeforeRun most     the same, but makes a provisional result final, and fails if there is none and Redis is full
+--   readBeforeRun most     the same, but makes a provisional result final. If there is none, it fails in a quiet
+--                          period, and while Redis is full
 --   readPiece offset most  gives { that part of the text }, or NONE unless the result is of the run with this id
 --   save keep stale        stores the operation's id as the text, provisionally if 'stale' is 1, and gives OK. An earlier
 --                          result stays, and its beginning is given, except that a final one replaces a provisional one.
@@ -29,7 +30,7 @@ export const RESULTS = script(`${OPEN_BATCH}${RUN_ACTIONS}
 --   inspect most             gives any result's { first 'most' bytes, length, time left }, or NONE
 --   forget                   replaces a result by its trace and gives OK, or gives NONE
 --   expire                 deletes the key if it has ended, and gives how long it is still needed
-local OK, NONE, SAVE_WHOLE = ${Code.Ok}, ${Code.Gone}, ${Code.Contended}
+local OK, NONE, QUIET, SAVE_WHOLE = ${Code.Ok}, ${Code.Gone}, ${Code.Quiet}, ${Code.Contended}
 local FINAL, PROVISIONAL, UNFINISHED = ' ', '?', '!'
 local SHORT_READ, UNFINISHED_KEPT, TRACE_KEPT = ${SHORT_READ}, ${OUT_OF_TOUCH}, ${TRACE_KEPT}
 
@@ -91,7 +92,8 @@ end
 
 function actions.readBeforeRun(key, _, most)
   local mark, start = find(key)
-  if not mark then return noRoom(key) or NONE end
+  -- In a quiet period the result may still be put back. On Cluster, the caller's lock may be on another shard.
+  if not mark then return quiet and QUIET or noRoom(key) or NONE end
   if mark == PROVISIONAL then
     insistOnRoom(key)
     call('SETRANGE', key, start - 1, FINAL)
