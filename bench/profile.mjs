@@ -1,7 +1,7 @@
 // Takes a CPU profile of a worker, and tells where its time went.
 import { writeFileSync } from 'node:fs';
-import { table } from './markdown.mjs';
-import { sum } from './stats.mjs';
+import { table } from './report/markdown.mjs';
+import { sum } from './report/stats.mjs';
 
 const shortPath = (url) => url.replace(/^.*\/node_modules\/|^.*\/dist\/cjs\/|^.*\/(?=bench\/)/, '');
 

@@ -6,7 +6,7 @@ import { prepare } from '../scripts/setup.mjs';
 import { startProxy } from '../test/support/network/proxy.js';
 import { startRedis } from '../test/support/servers/index.js';
 import { now, sleep } from '../test/support/wait.js';
-import { table } from './markdown.mjs';
+import { table } from './report/markdown.mjs';
 
 const MEGABITS = Number(process.argv[2] ?? 20);
 const LOADS = [

@@ -2,7 +2,7 @@
 import { Redis } from 'ioredis';
 import { startCluster, startRedis, startReplicated } from '../test/support/servers/index.js';
 import { startWorker } from './child.mjs';
-import { median, quantile, sum } from './stats.mjs';
+import { median, quantile, sum } from './report/stats.mjs';
 
 const config = { 'latency-tracking-info-percentiles': '99 100' };
 

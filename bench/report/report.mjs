@@ -1,5 +1,5 @@
 // Results as Markdown.
-import { EARLIER, labelOf } from './contenders.mjs';
+import { EARLIER, labelOf } from '../contenders.mjs';
 import { table } from './markdown.mjs';
 import { againstEarlier } from './ratios.mjs';
 import { resultsOf } from './results.mjs';

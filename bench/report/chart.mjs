@@ -1,6 +1,6 @@
 // Draws docs/performance.svg: a panel of bars for each of the main loads, each on its own scale from zero.
 import { mkdirSync, writeFileSync } from 'node:fs';
-import { EARLIER, labelOf, OURS } from './contenders.mjs';
+import { EARLIER, labelOf, OURS } from '../contenders.mjs';
 import { resultsOf } from './results.mjs';
 import { format, summary } from './stats.mjs';
 
@@ -72,6 +72,6 @@ export function drawChart(loads, results) {
     ),
     '</svg>\n',
   ];
-  mkdirSync(new URL('../docs', import.meta.url), { recursive: true });
-  writeFileSync(new URL('../docs/performance.svg', import.meta.url), svg.join('\n'));
+  mkdirSync(new URL('../../docs', import.meta.url), { recursive: true });
+  writeFileSync(new URL('../../docs/performance.svg', import.meta.url), svg.join('\n'));
 }

@@ -1,10 +1,10 @@
 // `pace` beside Bottleneck in its clustered mode.
 import { randomUUID } from 'node:crypto';
-import { now } from '../test/support/wait.js';
-import { callAll } from './child.mjs';
-import { OURS } from './contenders.mjs';
-import { rateAgainst } from './ratios.mjs';
-import { quantile, sum } from './stats.mjs';
+import { now } from '../../test/support/wait.js';
+import { callAll } from '../child.mjs';
+import { OURS } from '../contenders.mjs';
+import { rateAgainst } from '../report/ratios.mjs';
+import { quantile, sum } from '../report/stats.mjs';
 
 /** Milliseconds between one caller's first call and the next's. */
 const STAGGER = 2;

@@ -1,8 +1,8 @@
 // Our library alone, while Redis restarts or fails over.
-import { startCluster, startRedis, startSentinel } from '../test/support/servers/index.js';
-import { now, sleep, until } from '../test/support/wait.js';
-import { callAll } from './child.mjs';
-import { format, median, sum } from './stats.mjs';
+import { startCluster, startRedis, startSentinel } from '../../test/support/servers/index.js';
+import { now, sleep, until } from '../../test/support/wait.js';
+import { callAll } from '../child.mjs';
+import { format, median, sum } from '../report/stats.mjs';
 
 const EVENTS = {
   sentinel: {

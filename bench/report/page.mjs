@@ -1,11 +1,11 @@
 // Writes the measured tables into docs/performance.md. Each replaces the table that follows its `<!-- name -->`.
 import { readFileSync, writeFileSync } from 'node:fs';
-import { EARLIER, labelOf, OURS } from './contenders.mjs';
+import { EARLIER, labelOf, OURS } from '../contenders.mjs';
 import { table } from './markdown.mjs';
 import { pairRatios } from './ratios.mjs';
 import { format, median, summary } from './stats.mjs';
 
-const PAGE = new URL('../docs/performance.md', import.meta.url);
+const PAGE = new URL('../../docs/performance.md', import.meta.url);
 /** The major versions of Node for the page's main tables, and for its one table about an older one. */
 const [HEADLINE, OLDER] = ['node26', 'node20'];
 

@@ -1,8 +1,8 @@
 // The raw results, by Node's major version, load and entry. A partial run replaces only what it measured.
 import { existsSync, mkdirSync, readFileSync, writeFileSync } from 'node:fs';
-import { EARLIER } from './contenders.mjs';
+import { EARLIER } from '../contenders.mjs';
 
-const folder = new URL('../.cache/bench/', import.meta.url);
+const folder = new URL('../../.cache/bench/', import.meta.url);
 const file = new URL('results.json', folder);
 mkdirSync(folder, { recursive: true });
 

@@ -1,11 +1,11 @@
 // The loads on which we run beside the peers. measure.mjs says what a load is made of.
-import { now } from '../test/support/wait.js';
-import { callAll } from './child.mjs';
-import { contenders, OURS } from './contenders.mjs';
+import { now } from '../../test/support/wait.js';
+import { callAll } from '../child.mjs';
+import { contenders, OURS } from '../contenders.mjs';
 import { requestFor } from './http-load.mjs';
 import { paceLoads } from './pace.mjs';
-import { rateAgainst, starvedNobody } from './ratios.mjs';
-import { jain, overlaps, quantile, sum } from './stats.mjs';
+import { rateAgainst, starvedNobody } from '../report/ratios.mjs';
+import { jain, overlaps, quantile, sum } from '../report/stats.mjs';
 
 const everyone = Object.keys(contenders).filter((name) => name !== 'bare-queue');
 const peers = everyone.filter((name) => name !== OURS);

@@ -1,5 +1,5 @@
 // Our figures over those of others. `rows` has the rounds of each contender that ran.
-import { labelOf, OURS } from './contenders.mjs';
+import { labelOf, OURS } from '../contenders.mjs';
 import { format, median, quantile, summary } from './stats.mjs';
 
 const middle = (rounds, field) => summary(rounds, field).median;

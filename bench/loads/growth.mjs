@@ -1,5 +1,5 @@
 // Our library alone, at a usual size and at ten times that. workers/growth.mjs and stored.mjs do the work.
-import { format } from './stats.mjs';
+import { format } from '../report/stats.mjs';
 
 const scriptColumns = { scriptP99: 'p99 script, ms', scriptMax: 'Longest script, ms' };
 
