@@ -37,6 +37,62 @@ for (const [how, [end, kinds]] of Object.entries(endings)) {
 }
 
 scenario(
+  'the holder and the waiter of an instance that has shut down block no key after an older snapshot',
+  ['single', 'valkey'],
+  async (world) => {
+    const server = await start(world);
+    const a = await world.service(server, { ttl: '30s' });
+    const holder = await hold(a, world.key);
+    const alone = await hold(a, `${world.key}:alone`, { label: 'the | holder' });
+    const waiter = attempt(a, world.key, { wait: PATIENT });
+    await world.queued(a);
+    await save(world, server);
+    await Promise.all([holder.finish(), alone.finish(), waiter]);
+    await a.close();
+    const b = await world.service(server);
+
+    await restart([server]);
+    await world.granting(b);
+
+    expect([await attempt(b, world.key), await attempt(b, alone.lock.key)]).toEqual(['ran', 'ran']);
+  },
+);
+
+scenario(
+  'the long lease of an instance that is only absent still keeps others out after a snapshot',
+  ['single'],
+  async (world) => {
+    const server = await start(world);
+    const { a, b, routeA } = await world.pair(server);
+    await hold(a, world.key, { ttl: '10m' });
+    await save(world, server);
+
+    routeA.refuse();
+    await restart([server]);
+    await world.granting(b);
+
+    expect(await attempt(b, world.key)).toBe('LOCK_BUSY');
+  },
+);
+
+scenario(
+  'work that outlasts its shutdown keeps others out, also soon after a snapshot',
+  ['single'],
+  async (world) => {
+    const server = await start(world);
+    const { a, b } = await world.pair(server, { ttl: '30s' });
+    await save(world, server);
+    await restart([server]);
+    await hold(a, world.key);
+
+    await a.close();
+    await world.granting(b);
+
+    expect(await attempt(b, world.key)).toBe('LOCK_BUSY');
+  },
+);
+
+scenario(
   'a fixed lease that a snapshot brings back beside its adopter does not outlast it',
   ['single'],
   async (world) => {

@@ -3,7 +3,7 @@ import { WAITERS_SHOWN } from '../../../core/contract/store.js';
 import { Mode } from './script.js';
 
 export const LOCK_ACTIONS = `
-local RECOVERED, RESTORING, LOOKING = '${Mode.Recovered}', '${Mode.Restoring}', '${Mode.Looking}'
+local RESTORING, LOOKING = '${Mode.Restoring}', '${Mode.Looking}'
 local WAITERS_SHOWN = ${WAITERS_SHOWN}
 local actions = {}
 
@@ -28,7 +28,7 @@ function actions.acquire(id, op)
     endsAt(c, math.max(c.deadline, now + op.ttl))
     return c.token
   end
-  if mode == RECOVERED then questionHolders() end
+  if mode == RECOVERED and questionHolders() then return AGAIN end
   local left = lock.holding > 0 and math.max(lock.due - now, 1) or op.ttl
   if op.queue then
     if c then return { QUEUED, left } end

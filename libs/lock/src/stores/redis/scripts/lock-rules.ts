@@ -1,8 +1,9 @@
 // The part of the lock script that says who is admitted, and who is next.
 import { HANDOVER_MAX } from '../../../core/time/time-limits.js';
+import { Mode } from './script.js';
 
 export const LOCK_RULES = `
-local READER, HANDOVER_MAX = 0, ${HANDOVER_MAX}
+local READER, HANDOVER_MAX, RECOVERED = 0, ${HANDOVER_MAX}, '${Mode.Recovered}'
 -- How many claims one script call may grant, drop or check beyond those it names, so that it stays short.
 local BUDGET, HOLDERS_QUESTIONED = 96, 8
 
@@ -85,6 +86,17 @@ local function dropEndedLeases()
   if lock.cursor == '' then lock.due = math.max(lock.earliest, now + math.floor(lock.holding / 20)) end
 end
 
+-- Whether a snapshot or a replica has brought this claim back after its instance shut down. The roster shows that,
+-- where the batch has the server's record as its last key. A holder's instance may also be missing because it was
+-- pruned after the grant, and may then be at work still.
+local function isOrphan(c)
+  if mode ~= RECOVERED or epochId == '' then return false end
+  local instance = string.match(c.who, '([^|%s]+) ')
+  local since, droppedAt, member = unpack(call('HMGET', KEYS[#KEYS], 'since', 'droppedAt', 'm:' .. instance))
+  if member or not since then return false end
+  return c.deadline == 0 or (droppedAt * 1000 < c.token and c.token < since * 1000)
+end
+
 -- Grants waiters while there is room. With 'thorough' it also drops dead ones from the front of a full lock's queue.
 local function serveQueue(thorough)
   while lock.waiting > 0 and (thorough or allows(lock.holding + 1)) do
@@ -92,7 +104,7 @@ local function serveQueue(thorough)
     local p = peerOf(c)
     if (p.alive > now and not admits(c.limit)) or not spend() then return end
     drop(c)
-    if p.alive > now then
+    if p.alive > now and not isOrphan(c) then
       -- The lease counts from its instance's last request, as it does for the waiter. So however many waiters have
       -- died, they hold the queue up for no longer than one dead holder would.
       local silence = math.max(now - (p.heardAt or now), 0)
@@ -137,11 +149,14 @@ local function revokeSurplus()
 end
 
 -- A snapshot or a replica may bring back holders that have ended. This tells each holder's instance of its grant
--- again, and an instance withdraws a grant that it does not know.
+-- again, and an instance withdraws a grant that it does not know. Orphans go at once. Gives whether there were any.
 local function questionHolders()
+  local holding = lock.holding
   for _, c in ipairs(liveHolders(HOLDERS_QUESTIONED)) do
-    if not c.fixed then tellGranted(channelOf(c), c.id, 0, 0) end
+    if not c.fixed and not c.fixedUntil and isOrphan(c) then drop(c)
+    elseif not c.fixed then tellGranted(channelOf(c), c.id, 0, 0) end
   end
+  return lock.holding < holding
 end
 
 -- The claim with this id, unless it is a lease that has ended.
