@@ -291,15 +291,16 @@ scenario(
 
 // The steps of "Moving to a new Redis" in docs/deployment.md.
 scenario('moving to a new Redis as the docs say costs no lock and no result', ['single'], async (world) => {
-  const [old, fresh] = await Promise.all([world.start(), world.start()]);
+  const [old, fresh] = await Promise.all([1, 2].map(() => world.start({ password: 'secret' })));
   const address = world.own(await startProxy(old));
-  const target = { lockOptions: { redis: address.url } };
+  const target = { lockOptions: { redis: `redis://:secret@${host}:${address.port}` } };
   const [a, b] = await Promise.all([1, 2].map(() => world.service(target, { ttl: 10_000 })));
   const holder = await hold(a, `${world.key}:held`);
   await a.idempotent(world.key, () => 'first');
   const contention = contend(world, [a, b]);
   await contention.progress();
 
+  for (const { client } of [old, fresh]) await client.config('SET', 'masterauth', 'secret');
   await replicate(fresh, old);
   await newsSpread();
   await a.idempotent(`${world.key}:replicated`, () => 'first');

@@ -69,10 +69,9 @@ scenario('where they could, the error names SENTINEL RESET, which mends it', ['s
     'LOCK_UNAVAILABLE',
     expect.stringContaining('SENTINEL RESET locks'),
   ]);
-  expect(await doctor(through(live))).toMatchObject({
-    fit: false,
-    text: expect.stringContaining('SENTINEL RESET'),
-  });
+  const { fit, text } = await doctor(through(live));
+  expect([fit, text]).toEqual([false, expect.stringContaining('SENTINEL RESET')]);
+  expect(text).not.toContain('Check the address');
 
   for (const { client } of live) await client.call('SENTINEL', 'RESET', name);
   expect(await attempt(locks, world.key, { wait: '20s' })).toBe('ran');

@@ -51,13 +51,14 @@ scenario(
   ['sentinel', 'cluster'],
   async (world) => {
     const topology = await start(world);
-    await resync(world, topology, (_, { client }) =>
+    const { replica } = await resync(world, topology, (_, { client }) =>
       client.config('SET', 'masteruser', 'nobody', 'masterauth', 'wrong'),
     );
 
     expect(await keepsLock(world, await world.service(topology))).toBe(false);
+    const name = world.kind === 'sentinel' ? `${host}:${replica.port}` : '';
     expect((await doctor(topology)).troubles).toEqual([
-      expect.stringMatching(/^warn replication .*could be promoted is not replicating/),
+      expect.stringMatching(`^warn replication .*could be promoted is not replicating.*${name}`),
     ]);
   },
 );

@@ -49,7 +49,7 @@ export async function checkServer(server: Server, names: Names, stated: Eviction
     const obstacle = server.obstacle();
     if (obstacle) throw obstacle;
     const info = await readInfo(connection);
-    findings.push(version(info), eviction(info, stated), ...idleReplicas(info, placement));
+    findings.push(version(info), eviction(info, stated), ...(await idleReplicas(info, placement)));
     if (info?.role === 'slave') {
       findings.push(fail('topology', 'a replica, which takes no writes', 'Give the address of its primary'));
       return { findings, info };
@@ -69,6 +69,7 @@ export function faultOf(error: Error, names: Names): Finding {
   const fault = setupError(error);
   const text = describe(fault ?? error).replace(/^nestjs-locked: /, '');
   const reach = 'Check the address, that Redis is up, and that this host can reach it';
+  if (text.includes('SENTINEL RESET')) return fail('connection', text);
   if (!fault) return { ...fail('connection', text, reach), passing: true };
   if (text.includes('lacks a permission')) return fail('permissions', text, aclFix(names));
   if (text.includes('certificate'))

@@ -120,7 +120,7 @@ function instances(servers: Examined[]): Finding[] {
     present.length > 0 ? `${present.length} connected: ${listed(present)}` : none,
   );
   if (awaited.length === 0) return [connected];
-  const text = `Redis started or lost data, and its quiet period waits for ${listed(awaited)}`;
+  const text = `Redis started, failed over or lost data, and its quiet period waits for ${listed(awaited)}`;
   const fix = 'Wait. It ends when they are back, or once their leases must have ended';
   return [connected, warn('instances', text, fix)];
 }

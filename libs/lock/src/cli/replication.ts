@@ -3,6 +3,7 @@ import type { Info } from '../stores/redis/connection/probe.js';
 import { attachedReplicas } from '../stores/redis/features/replica-check.js';
 import type { Placement } from '../stores/redis/topology/placement.js';
 import type { SentinelPlacement } from '../stores/redis/topology/sentinel.js';
+import { isAmong } from '../stores/redis/topology/sentinel-view.js';
 import { nameOf } from '../stores/redis/topology/topology.js';
 import { type Finding, warn } from './finding.js';
 
@@ -18,7 +19,10 @@ export function staleSentinelEntries(placement: Placement | SentinelPlacement): 
   return stale ? [warn('replication', stale.text, stale.fix)] : [];
 }
 
-export function idleReplicas(info: Info | undefined, placement: Placement): Finding[] {
+export async function idleReplicas(
+  info: Info | undefined,
+  placement: Placement | SentinelPlacement,
+): Promise<Finding[]> {
   const attached = attachedReplicas(info);
   const troubles = attached.flatMap((replica) => {
     if (!replica.online) return `the replica ${nameOf(replica)} is not replicating yet: it is in full sync`;
@@ -33,7 +37,12 @@ export function idleReplicas(info: Info | undefined, placement: Placement): Find
       detached === 1
         ? 'a replica that could be promoted is'
         : `${detached} replicas that could be promoted are`;
-    troubles.push(`${which} not replicating from this primary`);
+    const names: string[] = [];
+    for (const replica of 'listedReplicas' in placement ? placement.listedReplicas() : [])
+      if (!(await isAmong(replica, attached))) names.push(nameOf(replica));
+    troubles.push(
+      `${which} not replicating from this primary${names.length > 0 ? `: ${names.join(', ')}` : ''}`,
+    );
   }
   return troubles.map((text) => warn('replication', text, REPLICA_FIX));
 }

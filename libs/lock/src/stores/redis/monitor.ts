@@ -11,7 +11,7 @@ const LOOK_EVERY = 500;
 /** An outage in words that anyone may see. Its error can name an address or a user, and goes to the log. */
 export function reasonFor(outage: unknown): string {
   if (outage instanceof SetupError) return 'Redis is not set up for locks; the log says why';
-  if (outage === QUIET) return 'Redis started or lost data, and is in its quiet period';
+  if (outage === QUIET) return 'Redis started, failed over or lost data, and is in its quiet period';
   return outage instanceof Error && outage.cause
     ? reasonFor(outage.cause)
     : 'No Redis primary can be reached';

@@ -22,7 +22,7 @@ import type { Placement } from './topology/placement.js';
 import { Trust } from './topology/trust.js';
 
 export const QUIET = new Error(
-  'Redis started or lost data just now, and grants nothing until earlier leases are accounted for',
+  'Redis started, failed over or lost data just now, and grants nothing until earlier leases are accounted for',
 );
 
 const UNPROVEN = new Error(

@@ -14,6 +14,8 @@ import { confirmedAt, Witness } from './witness.js';
 export interface SentinelPlacement extends Placement {
   /** The entries that the Sentinels have for servers that are down. */
   staleEntries(): ReturnType<typeof staleEntries>;
+  /** The replicas that the Sentinels can reach, by the addresses that they announce. */
+  listedReplicas(): Address[];
 }
 
 /**
@@ -31,6 +33,7 @@ export class SentinelTopology implements Topology {
       hint: () => this.hint(),
     },
     staleEntries: () => staleEntries(this.latestViews(), this.options.name!),
+    listedReplicas: () => this.view!.replicas.filter(({ down }) => !down),
   };
   private readonly alarm = new Alarm(() => this.fallBack());
   private server: Server | undefined;
