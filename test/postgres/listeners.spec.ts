@@ -190,6 +190,32 @@ describe.each(stackNames)('with %s', (name) => {
     await charged;
   });
 
+  it('a listener does not wait ten minutes for an emitter that is waiting for it', async () => {
+    const { locks, events, fees } = await startListeners(separately);
+    const hold = (id: number, work: () => Promise<unknown>) => locks.withLock(`wallet:${id}`, work);
+    const inTransaction = (id: number, emit: () => Promise<unknown>) =>
+      db.transaction(async () => {
+        await hold(id, () => db.debit(id));
+        await emit();
+      });
+    const emit = async (event: string, given: unknown) => void (await events.emitAsync(event, given));
+    const lockBelow = (id: number) =>
+      db.transaction(async () => void (await fees.locked(id)), 'REQUIRES_NEW');
+    const emitters = [
+      (id: number) => hold(id, () => emit('has the lock', id)),
+      (id: number) => inTransaction(id, () => emit('has the lock', id)),
+      (id: number) => inTransaction(id, () => emit('has a transaction', () => lockBelow(id))),
+      // A transaction by hand does not say whether it has a connection of its own.
+    ].slice(0, name === 'pg by hand' ? 1 : 3);
+
+    const debits = emitters.map(async (run) => {
+      const id = await servers.database.newWallet();
+      await run(id);
+      return servers.database.debits(id);
+    });
+    expect(await Promise.all(debits)).toEqual([0, 1, 1].slice(0, emitters.length));
+  });
+
   describe('a listener with two keys', () => {
     async function startBoth() {
       const done = gate();

@@ -52,39 +52,51 @@ describe.each(stackNames)('with %s', (name) => {
     expect(await debits()).toBe(2);
   });
 
-  it("a call that joins a lock and is not awaited cannot write its old rows over the transaction's", async () => {
+  it('a call that begins with REQUIRES_NEW below its lock waits for the commit too', async () => {
     const { locks, id, key, debits } = await start();
-    const reading = gate();
-    const overwrite = async () => {
-      await db.query(`SELECT balance FROM wallets WHERE id = ${id}`);
-      reading.open();
-      await db.query(`UPDATE wallets SET balance = 0 WHERE id = ${id}`);
-    };
-    let failure: Promise<Error>;
+    const entered = gate();
+    let left: Promise<unknown>;
     await db.transaction(async () => {
-      await locks.withLock(key, () => db.query(`UPDATE wallets SET balance = balance - 1 WHERE id = ${id}`));
-      failure = failureOf(locks.withLock(key, () => separately(overwrite)));
-      await reading;
+      await locks.withLock(key, () => db.debit(id));
+      left = locks.withLock(key, () => (entered.open(), separately(() => db.debit(id))));
+      await entered;
+      // Time for that call to read the old row, if it did not wait.
+      await db.query('SELECT pg_sleep(0.2)');
     });
-    expect((await failure).message).toMatch(`"${key}" of another transaction, which did not wait for it`);
+    await left;
+    expect(await debits()).toBe(2);
+  });
+
+  it('if the transaction awaits that call, it ends in 409 and writes nothing', async () => {
+    const { locks, id, key, debits } = await start();
+    await db.transaction(async () => {
+      await locks.withLock(key, () => db.debit(id));
+      const call = locks.withLock(key, () => separately(() => db.query('SELECT 1')), { wait: 100 });
+      expect(await failureOf(call)).toBeInstanceOf(LockBusyError);
+    });
     expect(await debits()).toBe(1);
   });
 
-  it('work that has joined a lock may open a transaction of its own, and may leave that running', async () => {
+  it('calls that each begin with REQUIRES_NEW below their lock take the same key one after the other', async () => {
     const { locks, id, key, debits } = await start();
-    const [begun, committed] = [gate(), gate()];
-    let left: Promise<unknown>;
-    await db.transaction(async () => {
-      await locks.withLock(key, () => {});
-      await locks.withLock(key, async () => {
-        await separately(() => db.debit(id));
-        left = separately(() => (begun.open(), committed.then(() => db.debit(id))));
-        await begun;
-      });
-    });
-    committed.open();
-    await left;
+    const debit = () => locks.withLock(key, () => separately(() => db.debit(id)), { wait: 1000 });
+    await db.transaction(() => debit().then(debit));
     expect(await debits()).toBe(2);
+  });
+
+  it.each([
+    [
+      'REQUIRES_NEW later on, as for an audit row',
+      (work) => db.query('SELECT 1').then(() => separately(work)),
+    ],
+    ['a savepoint', (work) => db.transaction(work, 'savepoint')],
+    ['a transaction on a second data source', (work) => db.transaction(work, 'second data source')],
+  ])('work that has joined a lock does not wait to open %s', async (_, open) => {
+    const { locks, id, key } = await start();
+    await db.transaction(async () => {
+      await locks.withLock(key, () => db.debit(id));
+      expect(await locks.withLock(key, () => open(async () => 'ran'), { wait: 1000 })).toBe('ran');
+    });
   });
 
   it('a lock that is taken after the connection has died is not left held', async () => {

@@ -70,7 +70,8 @@ export class LockCall {
       lease.begin(time, settings.maxHold, !standing && !lease.fixed);
     }
     this.stopWaiting();
-    const lock = new HeldLock(this.table, keys, entries, label, time, stillOpen(this.own.keptBy));
+    const waitEnd = Math.min(this.deadline.waitEnd, time + this.own.patience);
+    const lock = new HeldLock(this.table, keys, entries, label, time, stillOpen(this.own.keptBy), waitEnd);
     lock.publish('granted', { waited: time - this.deadline.start });
     return lock;
   }
@@ -100,7 +101,8 @@ export class LockCall {
     const joiner: Joiner = {
       deadline,
       once,
-      waitEnd: once ? 0 : deadline.waitEnd,
+      waitEnd: once ? 0 : own.waitEndFor(key, deadline),
+      patience: own.patience,
       transactions: visible(own.transactions),
       onDelayed: (queued) => {
         onDelayed?.();

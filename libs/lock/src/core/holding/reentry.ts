@@ -1,4 +1,4 @@
-import { Sleeper } from '../time/clock.js';
+import { now, Sleeper } from '../time/clock.js';
 import type { Deadline } from '../time/deadline.js';
 import { LockBusyError } from '../errors.js';
 import type { Lease } from './lease.js';
@@ -8,6 +8,8 @@ import { allEnded, stillOpen, type Transaction, visible } from '../transactions/
 export interface Joiner {
   readonly deadline: Deadline;
   readonly waitEnd: number;
+  /** How long it may wait for a commit, within `waitEnd`. */
+  readonly patience: number;
   /** The transactions whose writes it can read. */
   readonly transactions: readonly Transaction[];
   /** It is only tried beside other keys, and counts as busy unless it is granted at once. */
@@ -31,6 +33,8 @@ export class Entry {
   private turns: Set<Sleeper> | undefined = undefined;
   /** The transactions in which earlier turns have written. */
   private uncommitted: readonly Transaction[] | undefined = undefined;
+  /** The same, without the turns whose work began with a transaction of its own, and so seems to have written only there. */
+  private writers: readonly Transaction[] | undefined = undefined;
 
   constructor(
     readonly lease: Lease,
@@ -44,6 +48,11 @@ export class Entry {
   /** The lease is released as soon as this entry leaves. */
   get alone(): boolean {
     return this.users === 1 && (this.outer?.alone ?? true);
+  }
+
+  /** The open transactions in which the turns before this one have written. */
+  get earlierWriters(): Transaction[] {
+    return stillOpen(this.outer?.writers ?? []);
   }
 
   /** Makes this a transaction's entry. Its call goes on in the entry that this gives, inside it. */
@@ -64,7 +73,8 @@ export class Entry {
         if (others.length === 0) return entry;
         // That transaction may need another turn before it can commit.
         void entry.leave();
-        if (!(await inTime(allEnded(others), joiner))) throw this.busy();
+        const waitEnd = Math.min(joiner.waitEnd, now() + joiner.patience);
+        if (!(await inTime(allEnded(others), { ...joiner, waitEnd }))) throw this.busy();
       }
     } finally {
       void this.leave();
@@ -72,9 +82,10 @@ export class Entry {
   }
 
   /** Keeps the lease for `transactions` after this entry has left. Gives the function that lets it go. */
-  keepFor(transactions: readonly Transaction[]): () => Promise<boolean> {
+  keepFor(transactions: readonly Transaction[], separate: boolean): () => Promise<boolean> {
     const { outer = this } = this;
     outer.uncommitted = [...new Set([...stillOpen(outer.uncommitted ?? []), ...visible(transactions)])];
+    if (!separate) outer.writers = outer.uncommitted;
     let root = outer;
     while (root.outer) root = root.outer;
     root.keepers++;

@@ -2,6 +2,7 @@
 import type { ClaimTable } from '../claims/claim-table.js';
 import { now } from '../time/clock.js';
 import type { Deadline } from '../time/deadline.js';
+import { DEFAULT_WAIT } from '../time/time-limits.js';
 import { currentEmitter } from './emitter.js';
 import { LockBusyError } from '../errors.js';
 import { HeldLock } from '../holding/held-lock.js';
@@ -14,6 +15,11 @@ export class OwnLocks {
   /** The transactions that the call is inside, and those of them that keep its lock. */
   readonly transactions: readonly Transaction[];
   readonly keptBy: readonly Transaction[];
+  /**
+   * How long the call may wait for its own chain or transactions. A listener waits for minutes by default, but not for an
+   * emitter that is waiting for it.
+   */
+  patience = Infinity;
   private chain: HeldLock[];
 
   constructor(
@@ -45,9 +51,14 @@ export class OwnLocks {
     return limit === 1 || limit === Infinity;
   }
 
+  /** When the call's wait for `key` ends. */
+  waitEndFor(key: string, { waitEnd }: Deadline): number {
+    return this.patience < Infinity && this.blocks(key) ? Math.min(waitEnd, now() + this.patience) : waitEnd;
+  }
+
   /** Whether the call is a listener's, and must `waitForEmitter` before it takes one of `keys`. */
   mayJoinEmitter(keys: readonly string[]): boolean {
-    return currentEmitter() !== undefined && keys.some((key) => this.joins(key));
+    return currentEmitter() !== undefined && keys.some((key) => this.joins(key) || this.blocks(key));
   }
 
   async waitForEmitter(keys: readonly string[], deadline: Deadline): Promise<void> {
@@ -62,6 +73,7 @@ export class OwnLocks {
       const haveEnded = await inTime(allEnded(transactions), { deadline, waitEnd });
       if (!haveEnded && waitEnd < joinsFrom) throw new LockBusyError(deadline.key, this.request.settings.ttl);
     }
+    if (joinsFrom === 0 && keys.some(emitterHas)) this.patience = DEFAULT_WAIT;
     if (joinsFrom === Infinity) this.chain = this.chain.filter((lock) => !locks.includes(lock));
   }
 

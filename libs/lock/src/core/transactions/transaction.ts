@@ -36,8 +36,6 @@ export class Transaction {
   open = true;
   /** It has a connection of its own, as with REQUIRES_NEW, and so cannot read what those around it have written. */
   separate = false;
-  /** Its own code has returned, and it is about to commit or has done so. */
-  committing = false;
   private announce!: (outcome: Outcome) => void;
   private readonly kept: Kept[] = [];
 
@@ -65,7 +63,6 @@ export class Transaction {
   async end(outcome: Outcome): Promise<LockLostError | undefined> {
     if (!this.open) return undefined;
     this.open = false;
-    this.committing ||= outcome === 'committed';
     this.announce(outcome);
     const kept = this.kept.splice(0);
     const release = async ({ transactions, released }: Kept): Promise<unknown> => {

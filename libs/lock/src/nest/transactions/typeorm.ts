@@ -4,7 +4,7 @@ import type { EventEmitter } from 'node:events';
 import type { LockManager } from '../../core/lock-manager.js';
 import { Transaction } from '../../core/transactions/transaction.js';
 import { typeormTransactionalStorage } from '../optional.cjs';
-import { refuseIfLeftRunning } from './left-running.js';
+import { beforeSeparate } from './separate.js';
 
 const HOOKS = '@transactional/hook';
 const MANAGER = '@transactional/data-source/';
@@ -27,11 +27,19 @@ interface EntityManager {
 }
 
 const transactions = new WeakMap<EntityManager, Transaction>();
+const dataSources = new WeakMap<Transaction, EntityManager['connection']>();
 
 export function watchTypeorm(manager: LockManager): void {
   const storage: Storage | undefined = typeormTransactionalStorage();
   if (!storage) return;
-  const subscriber = commitGuard(manager);
+  const subscriber = {
+    ...commitGuard(manager),
+    // A savepoint has the entity manager of the transaction around it.
+    beforeTransactionStart: ({ manager: starting }: { manager: EntityManager }) =>
+      transactions.has(starting)
+        ? undefined
+        : beforeSeparate(manager, (each) => dataSources.get(each) === starting.connection),
+  };
   manager.transactions.addSource(() => {
     const store = storage.driver?.store;
     return store ? openTransactions(layersOf(store), subscriber) : [];
@@ -43,16 +51,13 @@ export function watchTypeorm(manager: LockManager): void {
  * read the old rows through another connection. This TypeORM subscriber holds such queries back until the commit.
  */
 function commitGuard(manager: LockManager): object {
-  const checks = new WeakMap<EntityManager, () => void>();
+  const committing = new WeakSet<Transaction>();
   return {
-    beforeQuery({ query, manager: entityManager }: { query: string; manager: EntityManager }): unknown {
-      const own = transactions.get(entityManager);
-      if (query === 'COMMIT') checks.get(entityManager)?.();
-      if (own && query === 'COMMIT') own.committing = true;
+    beforeQuery(event: { query: string; manager: EntityManager }): unknown {
+      const own = transactions.get(event.manager);
+      if (own && event.query === 'COMMIT') committing.add(own);
       const around = manager.heldLocks().flatMap(({ keptBy }) => keptBy);
-      const ahead = around.find((each) => each !== own && each.committing && each.open);
-      if (!ahead && query === 'START TRANSACTION') checks.set(entityManager, refuseIfLeftRunning(manager));
-      return ahead?.ended;
+      return around.find((each) => each !== own && committing.has(each))?.ended;
     },
   };
 }
@@ -99,5 +104,6 @@ function transactionOf(entityManager: EntityManager, hooks: EventEmitter): Trans
   hooks.once('commit', () => void transaction.end('committed'));
   hooks.once('rollback', () => void transaction.end('failed'));
   transactions.set(entityManager, transaction);
+  dataSources.set(transaction, entityManager.connection);
   return transaction;
 }
