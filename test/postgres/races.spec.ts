@@ -93,6 +93,8 @@ describe.each(stackNames)('with %s', (name) => {
     ['a transaction on a second data source', (work) => db.transaction(work, 'second data source')],
   ])('work that has joined a lock does not wait to open %s', async (_, open) => {
     const { locks, id, key } = await start();
+    // typeorm-transactional's data sources are watched from their first lock on.
+    await db.transaction(() => locks.withLock('other', () => {}), 'second data source');
     await db.transaction(async () => {
       await locks.withLock(key, () => db.debit(id));
       expect(await locks.withLock(key, () => open(async () => 'ran'), { wait: 1000 })).toBe('ran');
