@@ -17,12 +17,6 @@ import { Waiter } from './wait-queue.js';
 /** How many keys a call tries together at first. One script call takes that many. */
 const FIRST_TRY_MAX = 64;
 
-/** How one of several keys is asked for. */
-interface Attempt {
-  readonly once?: boolean;
-  onDelayed?(): void;
-}
-
 /** Takes all of one call's keys, or none: `takeKeys` and then `enter`, and `giveUp` if either throws. */
 export class LockCall {
   readonly deadline: Deadline;
@@ -49,8 +43,8 @@ export class LockCall {
 
   takeKeys(): Promise<Entry | Entry[]> {
     const { keys } = this.request;
-    const take = (): Promise<Entry | Entry[]> => (keys.length > 1 ? this.takeAll() : this.take(keys[0]));
-    return this.own.mayJoinEmitter(keys) ? this.own.waitForEmitter(keys, this.deadline).then(take) : take();
+    if (!this.own.mayJoinEmitter(keys)) return this.takeNow();
+    return this.own.waitForEmitter(keys, this.deadline).then(() => this.takeNow());
   }
 
   /** Checks the leases a last time. The work must start before any other code runs. */
@@ -96,7 +90,13 @@ export class LockCall {
     this.deadlockWarning?.clear();
   }
 
-  private take(key: string, { once = false, onDelayed }: Attempt = {}): Promise<Entry> {
+  private takeNow(): Promise<Entry | Entry[]> {
+    const { keys } = this.request;
+    return keys.length > 1 ? this.takeAll() : this.take(keys[0]);
+  }
+
+  /** `once` and `onDelayed` are for one of several keys. */
+  private take(key: string, once = false, onDelayed?: () => void): Promise<Entry> {
     const { table, deadline, request, own } = this;
     const joiner: Joiner = {
       deadline,
@@ -155,14 +155,14 @@ export class LockCall {
   private async takeNext([first, ...others]: string[], entries: Entry[]): Promise<void> {
     let decide!: (granted: boolean) => void;
     const atOnce = new Promise<boolean>((resolve) => (decide = resolve));
-    const taking = this.take(first, { onDelayed: () => decide(false) });
+    const taking = this.take(first, false, () => decide(false));
     taking.then(
       () => decide(true),
       () => decide(false),
     );
     // A call that cannot wait repeats a claim whose reply was lost, since a new one could find it in the way.
     const once = this.request.settings.wait > 0;
-    const tries = await Promise.allSettled(others.map(async (key) => this.take(key, { once })));
+    const tries = await Promise.allSettled(others.map(async (key) => this.take(key, once)));
     this.deadline.key = first;
     const granted = await atOnce;
     const kept: Entry[] = [];

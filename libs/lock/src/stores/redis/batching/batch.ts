@@ -29,8 +29,10 @@ export interface Header {
 
 /** Splits operations into script calls. Each call has one script and, on a sharded server, one slot. */
 export function split(all: Pending[], sharded: boolean): Iterable<Pending[]> {
+  const [{ operation: first }] = all;
+  if (!sharded && all.every(({ operation, alone }) => operation.script === first.script && !alone))
+    return [all];
   const scripts = [...new Set(all.map(({ operation }) => operation.script))];
-  if (!sharded && scripts.length === 1 && !all.some(({ alone }) => alone)) return [all];
   const batches = new Map<Pending | number, Pending[]>();
   for (const pending of all) {
     const { key, script } = pending.operation;

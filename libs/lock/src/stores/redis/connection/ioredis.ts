@@ -45,6 +45,9 @@ export function send(client: Redis, name: string, args: Argument[]): Promise<unk
   // Set afterwards, since the constructor would flatten the arguments at more cost than all the rest.
   command.args = args.map(String);
   stream.write(command.toWritable(stream));
+  // A command outlives its reply until a full garbage collection, and must not keep a whole batch or a result that long.
+  // ioredis counts the arguments only to see how many replies a SUBSCRIBE has, and ours has one.
+  command.args = [];
   commandQueue.push({ command, stream, select: options.db ?? 0 });
   return command.promise;
 }
