@@ -3,6 +3,7 @@ import { type Cancellation, Canceller } from './time/cancellation.js';
 import { ClaimTable } from './claims/claim-table.js';
 import { Alarm, now, sleep } from './time/clock.js';
 import { Deadline } from './time/deadline.js';
+import type { Scheduler } from './time/scheduler.js';
 import { LockUnavailableError } from './errors.js';
 import { type Census, channels } from './events.js';
 import { HeldLock } from './holding/held-lock.js';
@@ -88,6 +89,10 @@ export class LockManager {
 
   get transactions(): Transactions {
     return this.#table.transactions;
+  }
+
+  get scheduler(): Scheduler {
+    return this.#table.scheduler;
   }
 
   newId(): string {

@@ -102,7 +102,7 @@ export class RecordedRoute implements Route<unknown> {
     if (this.http.raw.headersSent || flight.abandoned) return undefined;
     this.holdUntilStored(flight);
     // After a timeout, the response is that of the timeout.
-    return Promise.race([this.recorded(), flight.whenAbandoned]).then((sent) =>
+    return Promise.race([this.recorded(), flight.whenAbandoned()]).then((sent) =>
       flight.timedOut ? undefined : sent,
     );
   }

@@ -75,7 +75,7 @@ export class FirstRun<T> {
       const judgement = await this.judge({ value });
       if (judgement !== 'keep') return this.remembered(judgement, { value });
       if (!undoable) return copyOfValue();
-      Transaction.keep({ transactions: stillOpen(transactions), lock, released: flight.result });
+      Transaction.keep({ transactions: stillOpen(transactions), lock, released: flight.result() });
     }
     this.early.give(value);
     const verdict = await flight.verdict();

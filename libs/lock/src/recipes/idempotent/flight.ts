@@ -9,20 +9,16 @@ export type Verdict = 'committed' | 'rolledBack' | 'failed';
  * It also follows the transactions around that call, since its result stands only if they commit.
  */
 export class Flight {
-  /** Ends with the key's result, or with nothing if the call failed. */
-  readonly result: Promise<StoredResult | undefined>;
   /** Some outer code has given up on the call, or has made it again, while its work was running. */
   abandoned = false;
   /** Some outer code has ended while outer code inside it was still running. */
   timedOut = false;
   /** The work has returned or thrown, so outer code that ends from now on may have rolled it back. */
   workEnded = false;
-  readonly whenAbandoned: Promise<undefined>;
-  private announceAbandoned!: (nothing: undefined) => void;
-  private announceResult!: (result: StoredResult | undefined) => void;
-  /** Settles once the work has returned, or the call has ended without that. */
-  private readonly returned: Promise<void>;
-  private announceReturn!: () => void;
+  /** Set once the call has ended: with the key's result, or with nothing if it failed. */
+  private landed: { result: StoredResult | undefined } | undefined = undefined;
+  /** Those who wait for the work to return, or for the call to be abandoned or to end. */
+  private readonly waiters: (() => void)[] = [];
   /** Gives the result that waits for the commit, from the work's return until the call has ended. */
   private pending: (() => StoredResult) | undefined = undefined;
   /** A transaction ended during the work, whose later writes no rollback has undone. */
@@ -35,27 +31,33 @@ export class Flight {
 
   /** `transactions` are those that the result waits for, outermost first. */
   constructor(transactions: readonly Transaction[]) {
-    this.result = new Promise((resolve) => (this.announceResult = resolve));
-    this.whenAbandoned = new Promise((resolve) => (this.announceAbandoned = resolve));
-    this.returned = new Promise((resolve) => (this.announceReturn = resolve));
     const layers = transactions.filter(({ outerCode }) => outerCode);
     for (const transaction of transactions.toReversed())
       this.outcomes.set(transaction, transaction.outerCode ? this.follow(transaction, layers) : transaction);
+  }
+
+  async result(): Promise<StoredResult | undefined> {
+    while (!this.landed) await this.change();
+    return this.landed.result;
+  }
+
+  async whenAbandoned(): Promise<undefined> {
+    while (!this.abandoned) await this.change();
   }
 
   /** The work has returned. Gives the transactions that can still undo it, outermost first. */
   workReturned(pending: () => StoredResult): Transaction[] {
     this.pending = pending;
     this.outlived = [...this.outcomes.keys()].some(({ open }) => !open);
-    this.announceReturn();
+    this.announce();
     return [...this.outcomes.keys()].reverse();
   }
 
   land(result: StoredResult | undefined): void {
     // `pending` leads to the whole request, which the map of flights would keep until a full garbage collection.
     this.pending = undefined;
-    this.announceReturn();
-    this.announceResult(result);
+    this.landed = { result };
+    this.announce();
   }
 
   async verdict(): Promise<Verdict> {
@@ -68,16 +70,16 @@ export class Flight {
 
   /** Does not wait for a transaction that is still open. One in middleware ends only after the response has. */
   async whenStored(): Promise<void> {
-    if (await haveEnded([...this.outcomes.keys()])) await this.result;
+    if (await haveEnded([...this.outcomes.keys()])) await this.result();
   }
 
   /** For a duplicate inside `around`. Waiting for a transaction that it is inside itself would never end. */
   async resultFor(around: readonly Transaction[]): Promise<StoredResult | undefined> {
     const shared = stillOpen(visible(around)).filter((transaction) => this.outcomes.has(transaction));
-    if (shared.length === 0) return this.result;
+    if (shared.length === 0) return this.result();
     // Outer code that tries again during the work waits for that try, which waits for this call's result.
     if (!this.pending) this.leave(shared.filter(({ outerCode }) => outerCode));
-    await this.returned;
+    while (!this.pending && !this.landed) await this.change();
     const { pending } = this;
     for (const [transaction, own] of pending ? this.outcomes : []) {
       if (shared.includes(transaction) && transaction.open) {
@@ -87,7 +89,7 @@ export class Flight {
       }
       if ((await own.ended) !== 'committed') break;
     }
-    return this.result;
+    return this.result();
   }
 
   private follow(layer: Transaction, layers: readonly Transaction[]): Transaction {
@@ -115,6 +117,14 @@ export class Flight {
   private leave(outerCode: Transaction[]): void {
     for (const transaction of outerCode) this.outcomes.delete(transaction);
     this.abandoned ||= outerCode.length > 0;
-    if (this.abandoned) this.announceAbandoned(undefined);
+    this.announce();
+  }
+
+  private change(): Promise<void> {
+    return new Promise((wake) => this.waiters.push(wake));
+  }
+
+  private announce(): void {
+    for (const wake of this.waiters.splice(0)) wake();
   }
 }

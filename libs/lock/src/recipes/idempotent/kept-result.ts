@@ -4,7 +4,7 @@ import { deserialize, serialize } from 'node:v8';
 import { decrypt, encrypt } from './encryption.js';
 import type { Classes } from './values/classes.js';
 import { Copier, type Copy } from './values/copy.js';
-import { NO_READERS } from './values/readers.js';
+import { NO_READERS, type Readers } from './values/readers.js';
 import { restore } from './values/restore.js';
 import { Uncopyable } from './values/shapes.js';
 
@@ -57,7 +57,7 @@ export function encodeResult(
   readers = NO_READERS,
 ): { body: string; fault?: string } {
   try {
-    const bytes = toBytes(storedForm(kept, new Copier(format, readers)));
+    const bytes = toBytes(storedForm(kept, format, readers));
     if (('response' in kept ? kept.response.body : bytes).length > RESULT_MAX_BYTES)
       throw new Uncopyable(TOO_LARGE.unkept);
     const [key] = format.keys;
@@ -86,8 +86,9 @@ export function decodeResult(body: string, format: ResultFormat, record: string)
   }
 }
 
-function storedForm(kept: KeptResult, copier: Copier): Stored {
+function storedForm(kept: KeptResult, classes: Classes, readers: Readers): Stored {
   if ('response' in kept || 'unkept' in kept) return kept;
+  const copier = new Copier(classes, readers);
   if ('error' in kept) return { ...copier.copy(kept.error), thrown: true, unkept: NEWER };
   const copy = copier.copy(kept.value);
   return copier.needsClasses ? { ...copy, unkept: NEWER } : copy;
