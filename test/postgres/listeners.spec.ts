@@ -203,17 +203,16 @@ describe.each(stackNames)('with %s', (name) => {
       db.transaction(async () => void (await fees.locked(id)), 'REQUIRES_NEW');
     const emitters = [
       (id: number) => hold(id, () => emit('has the lock', id)),
-      (id: number) => inTransaction(id, () => emit('has the lock', id)),
       (id: number) => inTransaction(id, () => emit('has a transaction', () => lockBelow(id))),
       // A transaction by hand does not say whether it has a connection of its own.
-    ].slice(0, name === 'pg by hand' ? 1 : 3);
+    ].slice(0, name === 'pg by hand' ? 1 : 2);
 
     const debits = emitters.map(async (run) => {
       const id = await servers.database.newWallet();
       await run(id);
       return servers.database.debits(id);
     });
-    expect(await Promise.all(debits)).toEqual([0, 1, 1].slice(0, emitters.length));
+    expect(await Promise.all(debits)).toEqual([0, 1].slice(0, emitters.length));
   });
 
   describe('a listener with two keys', () => {

@@ -52,31 +52,6 @@ describe.each(stackNames)('with %s', (name) => {
     expect(await debits()).toBe(2);
   });
 
-  it('a call that begins with REQUIRES_NEW below its lock waits for the commit too', async () => {
-    const { locks, id, key, debits } = await start();
-    const entered = gate();
-    let left: Promise<unknown>;
-    await db.transaction(async () => {
-      await locks.withLock(key, () => db.debit(id));
-      left = locks.withLock(key, () => (entered.open(), separately(() => db.debit(id))));
-      await entered;
-      // Time for that call to read the old row, if it did not wait.
-      await db.query('SELECT pg_sleep(0.2)');
-    });
-    await left;
-    expect(await debits()).toBe(2);
-  });
-
-  it('if the transaction awaits that call, it ends in 409 and writes nothing', async () => {
-    const { locks, id, key, debits } = await start();
-    await db.transaction(async () => {
-      await locks.withLock(key, () => db.debit(id));
-      const call = locks.withLock(key, () => separately(() => db.query('SELECT 1')), { wait: 100 });
-      expect(await failureOf(call)).toBeInstanceOf(LockBusyError);
-    });
-    expect(await debits()).toBe(1);
-  });
-
   it('calls that each begin with REQUIRES_NEW below their lock take the same key one after the other', async () => {
     const { locks, id, key, debits } = await start();
     const debit = () => locks.withLock(key, () => separately(() => db.debit(id)), { wait: 1000 });
@@ -84,21 +59,12 @@ describe.each(stackNames)('with %s', (name) => {
     expect(await debits()).toBe(2);
   });
 
-  it.each([
-    [
-      'REQUIRES_NEW later on, as for an audit row',
-      (work) => db.query('SELECT 1').then(() => separately(work)),
-    ],
-    ['a savepoint', (work) => db.transaction(work, 'savepoint')],
-    ['a transaction on a second data source', (work) => db.transaction(work, 'second data source')],
-  ])('work that has joined a lock does not wait to open %s', async (_, open) => {
-    const { locks, id, key } = await start();
-    // typeorm-transactional's data sources are watched from their first lock on.
-    await db.transaction(() => locks.withLock('other', () => {}), 'second data source');
-    await db.transaction(async () => {
-      await locks.withLock(key, () => db.debit(id));
-      expect(await locks.withLock(key, () => open(async () => 'ran'), { wait: 1000 })).toBe('ran');
-    });
+  it('work that has joined a lock may first write in a transaction of its own, as for an audit row', async () => {
+    const { locks, id, key, debits } = await start();
+    const audited = () => separately(() => db.query('SELECT 1')).then(() => db.debit(id));
+    const debit = () => locks.withLock(key, audited, { wait: 1000 });
+    await db.transaction(() => debit().then(debit));
+    expect(await debits()).toBe(2);
   });
 
   it('a lock that is taken after the connection has died is not left held', async () => {

@@ -64,8 +64,7 @@ export class LockCall {
       lease.begin(time, settings.maxHold, !standing && !lease.fixed);
     }
     this.stopWaiting();
-    const waitEnd = Math.min(this.deadline.waitEnd, time + this.own.patience);
-    const lock = new HeldLock(this.table, keys, entries, label, time, stillOpen(this.own.keptBy), waitEnd);
+    const lock = new HeldLock(this.table, keys, entries, label, time, stillOpen(this.own.keptBy));
     lock.publish('granted', { waited: time - this.deadline.start });
     return lock;
   }

@@ -1,8 +1,8 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import { inspect } from 'node:util';
 import { type Cancellation, Canceller } from '../time/cancellation.js';
-import { detached, now, orAfter } from '../time/clock.js';
-import { LockBusyError, LockLostError, LockUnavailableError } from '../errors.js';
+import { detached, now } from '../time/clock.js';
+import { LockLostError, LockUnavailableError } from '../errors.js';
 import { channels, type LockEvent } from '../events.js';
 import type { Lease, LeaseTable, LossListener } from './lease.js';
 import type { Lock } from '../lock.js';
@@ -23,13 +23,8 @@ export class HeldLock implements Lock, LossListener {
   readonly #label: string;
   readonly #since: number;
   readonly #keptBy: readonly Transaction[];
-  readonly #waitEnd: number;
   /** The lock that its caller holds, which may be another application's. */
   #caller = HeldLock.#firstInUse(context.getStore());
-  /** Its work has begun, inside a database transaction, and has not waited for any answer or timer yet. */
-  #justBegun = false;
-  /** Its work began by opening a transaction with a connection of its own. */
-  #separate = false;
   /** The call has given the lock up. A transaction may still keep its leases. */
   #workDone = false;
   /** No transaction keeps the leases any more. */
@@ -47,18 +42,14 @@ export class HeldLock implements Lock, LossListener {
     label: string,
     since: number,
     keptBy: readonly Transaction[],
-    waitEnd: number,
   ) {
     this.#keptBy = keptBy;
-    this.#waitEnd = waitEnd;
     this.#since = since;
     this.#table = table;
     this.#keys = keys;
     this.#entries = entries;
     this.#label = label;
     for (const { lease } of entries) lease.listeners.add(this);
-    this.#justBegun = keptBy.some(({ outerCode }) => !outerCode);
-    if (this.#justBegun) process.nextTick(() => (this.#justBegun = false));
   }
 
   /** The locks that the present call chain holds through `table`, innermost first. */
@@ -137,19 +128,6 @@ export class HeldLock implements Lock, LossListener {
     return context.run(this, work);
   }
 
-  /**
-   * The work is opening a transaction that cannot read what those around it have written. If that is the first thing that
-   * it does, it is the work's own transaction, and waits for those that wrote under this lock. A later one, as for an
-   * audit row, goes ahead.
-   */
-  async waitForEarlierWrites(sameDatabase: (transaction: Transaction) => boolean): Promise<void> {
-    if (!this.#justBegun || !this.#keptBy.some(sameDatabase)) return;
-    this.#separate = true;
-    const writers = this.#entries.flatMap((entry) => entry.earlierWriters).filter(sameDatabase);
-    if (writers.length === 0 || (await orAfter(allEnded(writers), this.#waitEnd - now(), undefined))) return;
-    throw new LockBusyError(this.key, this.#entries[0].lease.ttl);
-  }
-
   async extend(ttl?: Duration): Promise<void> {
     const span = ttl === undefined ? undefined : leaseLength(ttl);
     if (this.#workDone) throw new LockLostError(this.key, new Error('it was released'));
@@ -224,7 +202,7 @@ export class HeldLock implements Lock, LossListener {
   }
 
   #keepFor(transactions: readonly Transaction[]): void {
-    const releases = this.#entries.map((entry) => entry.keepFor(transactions, this.#separate));
+    const releases = this.#entries.map((entry) => entry.keepFor(transactions));
     const released = allEnded(transactions).then(() => {
       this.#end(now());
       return Promise.all(releases.map((release) => release()));
@@ -245,7 +223,7 @@ export class HeldLock implements Lock, LossListener {
   /** Work that has joined a transaction's lock may read the old rows if that transaction commits without it. */
   #logIfLeftBehind(): void {
     const joined = this.#entries.find(({ first }) => !first);
-    if (!joined || this.#separate || this.#keptBy.every(({ open, outerCode }) => open || outerCode)) return;
+    if (!joined || this.#keptBy.every(({ open, outerCode }) => open || outerCode)) return;
     const message = `${this.#label} joined the lock "${joined.lease.key}" in a transaction that ended without waiting for it`;
     this.#table.log.write('error', 'unawaited', `${message}. Await the call, or make it after the commit`);
   }

@@ -33,8 +33,6 @@ export class Entry {
   private turns: Set<Sleeper> | undefined = undefined;
   /** The transactions in which earlier turns have written. */
   private uncommitted: readonly Transaction[] | undefined = undefined;
-  /** The same, without the turns whose work began with a transaction of its own, and so seems to have written only there. */
-  private writers: readonly Transaction[] | undefined = undefined;
 
   constructor(
     readonly lease: Lease,
@@ -48,11 +46,6 @@ export class Entry {
   /** The lease is released as soon as this entry leaves. */
   get alone(): boolean {
     return this.users === 1 && (this.outer?.alone ?? true);
-  }
-
-  /** The open transactions in which the turns before this one have written. */
-  get earlierWriters(): Transaction[] {
-    return stillOpen(this.outer?.writers ?? []);
   }
 
   /** Makes this a transaction's entry. Its call goes on in the entry that this gives, inside it. */
@@ -82,10 +75,9 @@ export class Entry {
   }
 
   /** Keeps the lease for `transactions` after this entry has left. Gives the function that lets it go. */
-  keepFor(transactions: readonly Transaction[], separate: boolean): () => Promise<boolean> {
+  keepFor(transactions: readonly Transaction[]): () => Promise<boolean> {
     const { outer = this } = this;
     outer.uncommitted = [...new Set([...stillOpen(outer.uncommitted ?? []), ...visible(transactions)])];
-    if (!separate) outer.writers = outer.uncommitted;
     let root = outer;
     while (root.outer) root = root.outer;
     root.keepers++;

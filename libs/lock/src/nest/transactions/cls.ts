@@ -1,8 +1,6 @@
 // @nestjs-cls/transactional has no hooks. Every transaction of its goes through its host's public `withTransaction`,
 // also one from `@Transactional`, so that method is wrapped on the application's own host.
 import type { LockManager } from '../../core/lock-manager.js';
-import type { Transaction } from '../../core/transactions/transaction.js';
-import { beforeSeparate } from './separate.js';
 
 export interface TransactionHost {
   withTransaction(...args: unknown[]): Promise<unknown>;
@@ -11,20 +9,16 @@ export interface TransactionHost {
 
 export function watchTransactionHost(manager: LockManager, host: TransactionHost): void {
   const withTransaction = host.withTransaction.bind(host);
-  const own = new WeakSet<Transaction>();
   host.withTransaction = (...args) => {
     if (!opensTransaction(host, args[0])) return withTransaction(...args);
     const transaction = manager.transactions.begin();
     transaction.separate = args[0] === 'REQUIRES_NEW' && host.isTransactionActive();
-    own.add(transaction);
-    const begin = async (): Promise<unknown> => {
-      if (transaction.separate) await beforeSeparate(manager, (each) => own.has(each));
-      return withTransaction(...args);
-    };
-    return transaction.within(begin).then(
-      (value) => transaction.end('committed').then(() => value),
-      (error: unknown) => transaction.end('failed').then(() => Promise.reject(error)),
-    );
+    return transaction
+      .within(async () => withTransaction(...args))
+      .then(
+        (value) => transaction.end('committed').then(() => value),
+        (error: unknown) => transaction.end('failed').then(() => Promise.reject(error)),
+      );
   };
 }
 

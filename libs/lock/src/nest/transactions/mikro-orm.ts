@@ -3,7 +3,6 @@ import { Alarm } from '../../core/time/clock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { RETRY_LATER } from '../../core/time/time-limits.js';
 import { type Outcome, Transaction } from '../../core/transactions/transaction.js';
-import { beforeSeparate } from './separate.js';
 
 /** The driver's transaction: Knex's in version 6, and Kysely's in 7. */
 interface DriverTransaction {
@@ -44,17 +43,12 @@ function markersOf(em: EntityManager): Transaction[] {
 
 export function watchMikroOrm(manager: LockManager, root: EntityManager): void {
   const transactions = new WeakMap<DriverTransaction, Transaction>();
-  const own = new WeakSet<Transaction>();
 
   root.getEventManager().registerSubscriber({
-    // For a savepoint, version 7 names the transaction around it, and version 6 has no event.
-    beforeTransactionStart: ({ transaction: around }: Partial<TransactionEvent>) =>
-      around ? undefined : beforeSeparate(manager, (each) => own.has(each)),
     afterTransactionStart({ em, transaction: driver }: TransactionEvent) {
       const transaction = manager.transactions.begin();
       transaction.separate = !driver.savepointName && markersOf(em).some(({ open }) => open);
       transactions.set(driver, transaction);
-      own.add(transaction);
       // After `em.begin()` the event manager is still the one that all requests share.
       if (em.getEventManager() !== root.getEventManager())
         em.getEventManager().registerSubscriber(new Marker(transaction));
@@ -78,8 +72,8 @@ export function watchMikroOrm(manager: LockManager, root: EntityManager): void {
     const parents = withParents(driver.parentTransaction);
     if (driver.parentTransaction && !transactions.has(driver))
       transactions.set(driver, knexSavepoint(driver));
-    const transaction = transactions.get(driver);
-    return transaction ? [...parents, transaction] : parents;
+    const own = transactions.get(driver);
+    return own ? [...parents, own] : parents;
   }
 
   manager.transactions.addSource(() => {

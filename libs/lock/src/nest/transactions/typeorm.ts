@@ -4,7 +4,6 @@ import type { EventEmitter } from 'node:events';
 import type { LockManager } from '../../core/lock-manager.js';
 import { Transaction } from '../../core/transactions/transaction.js';
 import { typeormTransactionalStorage } from '../optional.cjs';
-import { beforeSeparate } from './separate.js';
 
 const HOOKS = '@transactional/hook';
 const MANAGER = '@transactional/data-source/';
@@ -27,19 +26,11 @@ interface EntityManager {
 }
 
 const transactions = new WeakMap<EntityManager, Transaction>();
-const dataSources = new WeakMap<Transaction, EntityManager['connection']>();
 
 export function watchTypeorm(manager: LockManager): void {
   const storage: Storage | undefined = typeormTransactionalStorage();
   if (!storage) return;
-  const subscriber = {
-    ...commitGuard(manager),
-    // A savepoint has the entity manager of the transaction around it.
-    beforeTransactionStart: ({ manager: starting }: { manager: EntityManager }) =>
-      transactions.has(starting)
-        ? undefined
-        : beforeSeparate(manager, (each) => dataSources.get(each) === starting.connection),
-  };
+  const subscriber = commitGuard(manager);
   manager.transactions.addSource(() => {
     const store = storage.driver?.store;
     return store ? openTransactions(layersOf(store), subscriber) : [];
@@ -104,6 +95,5 @@ function transactionOf(entityManager: EntityManager, hooks: EventEmitter): Trans
   hooks.once('commit', () => void transaction.end('committed'));
   hooks.once('rollback', () => void transaction.end('failed'));
   transactions.set(entityManager, transaction);
-  dataSources.set(transaction, entityManager.connection);
   return transaction;
 }
