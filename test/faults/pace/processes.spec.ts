@@ -127,8 +127,19 @@ scenario(
       .sort((one, other) => one.at - other.at)
       .map(({ by }) => (inside += by));
     expect(Math.max(...loads)).toBeLessThanOrEqual(16);
-    expect(Math.max(...loads)).toBeGreaterThanOrEqual(13);
     expect((await light).length).toBeGreaterThan(heavy.length);
+
+    // Whether the short jobs above overlapped depends on the machine. This heavy one stays until a light one has run.
+    const enter = (context, key) =>
+      new Promise<void>((entered) => {
+        const stay = () => new Promise((leave) => ((context.leave = leave), entered()));
+        void context.locks.pace(key, stay, { concurrency: 16, weight: 9, ttl: '30s' });
+      });
+    await b.run(enter, world.key);
+    const beside = ({ locks }, key) =>
+      locks.pace(key, () => 'ran', { concurrency: 16, weight: 4, wait: '10s' });
+    expect(await a.run(beside, world.key)).toBe('ran');
+    await b.run((context) => context.leave());
   },
 );
 
