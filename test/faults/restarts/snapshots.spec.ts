@@ -76,6 +76,26 @@ scenario(
 );
 
 scenario(
+  'a holder with another prefix still keeps others out after a snapshot',
+  ['single'],
+  async (world) => {
+    const server = await start(world);
+    const [a, b] = await Promise.all(
+      ['lock:', ''].map((prefix) => world.service(server, { prefix, ttl: '30s' })),
+    );
+    const holder = await hold(a, world.key);
+    await world.granting(b);
+    await save(world, server);
+
+    await restart([server]);
+    await Promise.all([world.granting(a), world.granting(b)]);
+
+    expect(await attempt(b, world.redisKey)).toBe('LOCK_BUSY');
+    expect(await holder.finish()).toBe('done');
+  },
+);
+
+scenario(
   'work that outlasts its shutdown keeps others out, also soon after a snapshot',
   ['single'],
   async (world) => {

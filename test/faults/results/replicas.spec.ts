@@ -4,6 +4,7 @@ import { LockService } from 'nestjs-locked';
 import { doctor } from '../../cli/doctor';
 import { host } from '../../support/network/ports';
 import { startProxy } from '../../support/network/proxy';
+import { synced } from '../../support/servers';
 import { failOver, keptOut, member, newsSpread } from '../../recovery/losses';
 import { outcome, scenario, until, World } from '../harness';
 
@@ -31,6 +32,11 @@ async function resync(world: World, topology, prepare: (primary, replica) => Pro
   return { primary, replica };
 }
 
+const cutOffReplica = (world: World, topology) =>
+  resync(world, topology, (_, { client }) =>
+    client.config('SET', 'masteruser', 'nobody', 'masterauth', 'wrong'),
+  );
+
 const start = (world: World) => world.start({ ...CALM, config: { 'enable-debug-command': 'yes' } });
 
 scenario('a replica in full sync is not waited for', ['replicated', 'sentinel', 'cluster'], async (world) => {
@@ -51,9 +57,7 @@ scenario(
   ['sentinel', 'cluster'],
   async (world) => {
     const topology = await start(world);
-    const { replica } = await resync(world, topology, (_, { client }) =>
-      client.config('SET', 'masteruser', 'nobody', 'masterauth', 'wrong'),
-    );
+    const { replica } = await cutOffReplica(world, topology);
 
     expect(await keepsLock(world, await world.service(topology))).toBe(false);
     const name = world.kind === 'sentinel' ? `${host}:${replica.port}` : '';
@@ -63,34 +67,30 @@ scenario(
   },
 );
 
-/** Resolves when `locks` has seen that the key's replica has stopped replicating. */
-async function cutOffReplica(world: World, topology, locks: LockService) {
-  const { primary, replica } = await resync(world, topology, (_, { client }) =>
-    client.config('SET', 'masteruser', 'nobody', 'masterauth', 'wrong'),
-  );
-  const heartbeats = async () =>
-    Number(/calls=(\d+)/.exec((await primary.info('commandstats')).cmdstat_hgetall)[1]);
-  const before = await heartbeats();
-  await until(async () => (await heartbeats()) > before + 1, 'the instance to see that');
-  await world.granting(locks);
-  return { primary, replica };
-}
+scenario(
+  'once a replica has been cut off, a lock stays only where it may be on another shard than its result',
+  ['sentinel', 'cluster'],
+  async (world) => {
+    const topology = await start(world);
+    const { locks } = await member(world, topology);
+    const { primary } = await cutOffReplica(world, topology);
+    const calls = async (command: string) =>
+      Number(/calls=(\d+)/.exec((await primary.info('commandstats'))[`cmdstat_${command}`])?.[1] ?? 0);
+    const heartbeats = await calls('hgetall');
+    await until(async () => (await calls('hgetall')) > heartbeats + 1, 'the instance to see that');
+    await world.granting(locks);
 
-scenario('a replica that was cut off just now is not waited for', ['sentinel', 'cluster'], async (world) => {
-  const topology = await start(world);
-  const { locks } = await member(world, topology);
-  await cutOffReplica(world, topology, locks);
-
-  expect(await keepsLock(world, locks)).toBe(false);
-});
+    expect(await keepsLock(world, locks)).toBe(world.kind === 'cluster');
+  },
+);
 
 scenario(
   'work whose result the promoted replica never got does not run again',
   ['sentinel', 'cluster'],
   async (world) => {
     const topology = await start(world);
+    await cutOffReplica(world, topology);
     const { locks: a, route } = await member(world, topology, { ttl: '20s' });
-    await cutOffReplica(world, topology, a);
     // On Cluster, some of these results are on that shard and have their locks on another.
     const keys = Array.from({ length: 40 }, (_, number) => `payment:${number}`);
     await Promise.all(keys.map((key) => a.idempotent(key, () => 'first')));
@@ -110,34 +110,65 @@ scenario(
   },
 );
 
-scenario('results that a former primary took are put back on the new one', ['replicated'], async (world) => {
+/** A and B use a primary at one address. `depose` promotes its replica, and `move` gives a service on that one. */
+async function behindAddress(world: World) {
   const { primary, replica } = await world.start();
   const address = world.own(await startProxy(primary));
-  const a = await world.service({ lockOptions: { redis: address.url } });
-  await world.granting(a);
-  await replica.client.replicaof('NO', 'ONE');
-  await until(async () => (await primary.info()).connected_slaves === '0', 'the replica to leave');
-  await newsSpread();
+  const [a, b] = await Promise.all([1, 2].map(() => world.service({ lockOptions: { redis: address.url } })));
+  await Promise.all([world.granting(a), world.granting(b)]);
+  async function depose() {
+    await synced(replica, primary);
+    await replica.client.replicaof('NO', 'ONE');
+    await until(async () => (await primary.info()).connected_slaves === '0', 'the replica to leave');
+    await newsSpread();
+  }
+  function move() {
+    address.target = replica.port;
+    return world.service(replica);
+  }
+  return { a, b, primary, depose, move };
+}
+
+scenario('results that a former primary took are put back on the new one', ['replicated'], async (world) => {
+  const { a, depose, move } = await behindAddress(world);
+  await depose();
   const results = { small: 'first', large: 'x'.repeat(200_000), forgotten: 'first' };
   for (const [key, value] of Object.entries(results)) await a.idempotent(key, () => value);
   await a.forgetResult('forgotten');
 
-  address.target = replica.port;
-  const b = await world.service(replica);
+  const locks = await move();
 
-  const again = (key: string) => b.idempotent(key, () => 'second');
+  const again = (key: string) => locks.idempotent(key, () => 'second');
   expect(await again('small')).toBe(results.small);
   expect(await again('large')).toBe(results.large);
   expect(await again('forgotten')).toBe('second');
 });
 
-scenario('a flush takes the recent results with it', ['replicated'], async (world) => {
-  const { primary } = await world.start();
-  const locks = await world.service(primary);
-  await locks.idempotent(world.key, () => 'first');
+scenario('a forgotten result that is put back does not beat the next one', ['replicated'], async (world) => {
+  const { a, b, depose, move } = await behindAddress(world);
+  await depose();
+  // Whichever instance reaches the new primary first has one of the two forgotten results.
+  const runs = Object.entries({ one: [a, b], other: [b, a] });
+  for (const [key, [first]] of runs) await first.idempotent(key, () => 'forgotten');
+  await newsSpread();
+  for (const [key, [, second]] of runs) {
+    await second.forgetResult(key);
+    await second.idempotent(key, () => 'second');
+  }
+
+  const locks = await move();
+
+  for (const [key] of runs) expect(await locks.idempotent(key, () => 'third')).toBe('second');
+});
+
+scenario('results that were flushed are not put back, then or later', ['replicated'], async (world) => {
+  const { a, primary, depose, move } = await behindAddress(world);
+  for (const key of ['then', 'later']) await a.idempotent(key, () => 'first');
 
   await primary.client.flushall();
-  await world.granting(locks);
+  await world.granting(a);
+  expect(await a.idempotent('then', () => 'second')).toBe('second');
 
-  expect(await locks.idempotent(world.key, () => 'second')).toBe('second');
+  await depose();
+  expect(await (await move()).idempotent('later', () => 'second')).toBe('second');
 });

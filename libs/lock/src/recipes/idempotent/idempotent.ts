@@ -127,7 +127,8 @@ class Caller<T> {
   private async runUnlessDone(lock: HeldLock, flight: Flight, readBeforeRun: Read): Promise<void> {
     const { call } = this;
     try {
-      this.stored = await this.read(readBeforeRun, lock.cancellation);
+      const options = { wait: this.waitLeft(), cancellation: lock.cancellation };
+      this.stored = await this.manager.ask(call.key, readBeforeRun, options);
       // After a stall the reply is old news, and another caller may have done the work since.
       if (lock.loss) throw lock.loss;
     } catch (error) {
@@ -175,15 +176,9 @@ class Caller<T> {
   }
 
   private look(cancellation?: Cancellation): Promise<StoredResult | undefined> {
-    return this.read(
-      (expiresAt) => this.manager.results().read(this.call.key, false, expiresAt),
-      cancellation,
-    );
-  }
-
-  private read(question: Read, cancellation?: Cancellation): Promise<StoredResult | undefined> {
     const { manager, call } = this;
-    return manager.ask(call.key, question, { wait: Math.min(this.waitLeft(), DEFAULT_WAIT), cancellation });
+    const read: Read = (expiresAt) => manager.results().read(call.key, false, expiresAt);
+    return manager.ask(call.key, read, { wait: Math.min(this.waitLeft(), DEFAULT_WAIT), cancellation });
   }
 
   /** It ends when `lock` is lost, and may release it. */

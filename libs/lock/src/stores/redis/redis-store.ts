@@ -118,8 +118,7 @@ export class RedisStore implements Store, Context {
 
   async restoreRecords(flushed: boolean): Promise<void> {
     const wanted = (): boolean => !this.closed;
-    // Test suites flush Redis in order to run their work again.
-    await Promise.all([this.recipes.jobs.restore(flushed, wanted), flushed || this.results.restore(wanted)]);
+    await Promise.all([this.recipes.jobs.restore(flushed, wanted), this.results.restore(flushed, wanted)]);
   }
 
   sweepLater(name: string, span: number): boolean {

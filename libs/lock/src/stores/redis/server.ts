@@ -52,7 +52,7 @@ export class Server implements BatchServer {
       placement.witnesses !== undefined,
       placement.witnesses?.ask ?? (() => this.checkAddress()),
     );
-    this.replicaCheck = new ReplicaCheck(endpoint);
+    this.replicaCheck = new ReplicaCheck(endpoint, placement.cluster !== undefined);
     if (!placement.witnesses) {
       this.addressCheck = new AddressCheck(endpoint, {
         needsConfirming: (needed) => this.trust.require(needed),

@@ -36,7 +36,7 @@ export interface Operation<T = unknown> {
   readonly plain?: boolean;
   /** The most bytes of a result that it sends or asks for. They are rationed, so that they hold nothing else up. */
   readonly bytes?: number;
-  /** It carries a later piece of a large result, and goes behind everything else. */
+  /** It carries a later piece of a large result, or one that nobody waits for, and goes behind everything else. */
   readonly bulk?: boolean;
   decode(outcome: Outcome, server: ServerStatus): T | Failure;
 }

@@ -71,7 +71,10 @@ export class RedisResults implements ResultStore {
     const saved = await this.write(key, text, { keep, stale }, releases);
     if (saved.status !== 'ok') return saved;
     // It has been forgotten since an earlier save, so no replica needs it.
-    if (saved.value === Code.Gone) return { ...saved, value: { result: given, replicated: true } };
+    if (saved.value === Code.Gone) {
+      this.recent.delete(key);
+      return { ...saved, value: { result: given, replicated: true } };
+    }
     const earlier = saved.value === Code.Ok ? undefined : (saved.value as Beginning);
     const kept =
       earlier && runOf(earlier[0]) !== given.id ? await this.complete(key, earlier) : answer(given);
@@ -82,7 +85,9 @@ export class RedisResults implements ResultStore {
   }
 
   /** After a loss of data, saves the recent results again. They are provisional, since their locks have been released. */
-  async restore(wanted: () => boolean): Promise<void> {
+  async restore(flushed: boolean, wanted: () => boolean): Promise<void> {
+    // Test suites flush Redis in order to run their work again.
+    if (flushed) for (const { key } of this.recent.newestFirst()) this.recent.delete(key);
     const putBack = async (result: RecentResult): Promise<void> => {
       while (wanted() && this.recent.has(result)) {
         const keep = Math.ceil(result.savedAt + result.keep - now());
@@ -190,7 +195,7 @@ export class RedisResults implements ResultStore {
       id: text,
       keepFor: keep,
       bytes: text.length,
-      bulk: text.length > PIECE,
+      bulk: stale || text.length > PIECE,
     });
     return this.context.submit(thenRelease(operation, this.context.names, releases));
   }

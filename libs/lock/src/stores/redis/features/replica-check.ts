@@ -42,16 +42,22 @@ export class ReplicaCheck {
   private next: Promise<boolean> | undefined;
   /** How many replicas are online, if the server says. */
   private online: number | undefined;
+  /** Whether a Cluster knows of a replica that is not attached to the server. */
+  private someDetached = false;
   /** When a replica was last online or last acknowledged a result, and when none did. */
   private answeredAt = -Infinity;
   private missedAt = -Infinity;
   private closed = false;
 
-  constructor(private readonly endpoint: Endpoint) {}
+  constructor(
+    private readonly endpoint: Endpoint,
+    private readonly inCluster: boolean,
+  ) {}
 
   /** Takes in the server's latest INFO, and the number of replicas that its witnesses could promote. */
   observe(info: Info | undefined, known = 0): void {
     this.online = onlineReplicas(info);
+    this.someDetached = this.inCluster && known > Number(info?.connected_slaves ?? 0);
     this.mayFailOver = this.online !== 0 || known > 0 || hasBacklog(info);
     if (this.online ?? known) this.answeredAt = now();
   }
@@ -66,7 +72,9 @@ export class ReplicaCheck {
     const expected = this.expectsReplica();
     // Where the server does not say whether it has replicas, asking now and then is the only way to find one.
     const worthTrying = this.online === undefined && now() - this.missedAt >= OUT_OF_TOUCH;
-    if (!expected && !worthTrying) return true;
+    // A replica that has just been cut off is not waited for, but may be about to be promoted. On Cluster the result's lock
+    // must then stay, since it may be on another shard, which would have no quiet period.
+    if (!expected && !worthTrying) return !(this.someDetached && now() - this.answeredAt < OUT_OF_TOUCH);
     const confirmed = await orAfter(
       this.ask(name, runId).catch(() => false),
       GRACE,

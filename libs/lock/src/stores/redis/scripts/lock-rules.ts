@@ -91,6 +91,8 @@ end
 -- pruned after the grant, and may then be at work still.
 local function isOrphan(c)
   if mode ~= RECOVERED or epochId == '' then return false end
+  -- A service with another prefix can reach the same key, and is on a roster of its own.
+  if string.match(channelOf(c), '^.*~locked:') ~= string.match(channel, '^.*~locked:') then return false end
   local instance = string.match(c.who, '([^|%s]+) ')
   local since, droppedAt, member = unpack(call('HMGET', KEYS[#KEYS], 'since', 'droppedAt', 'm:' .. instance))
   if member or not since then return false end

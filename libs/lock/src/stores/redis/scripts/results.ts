@@ -1,5 +1,5 @@
 import { DEFAULT_WAIT, OUT_OF_TOUCH, RESAVE_FOR } from '../../../core/time/time-limits.js';
-import { Code, OPEN_BATCH, RUN_ACTIONS, script } from './script.js';
+import { Code, Mode, OPEN_BATCH, RUN_ACTIONS, script } from './script.js';
 
 /** How many bytes of a result are given to a sender that may be getting many others at the same time. */
 export const SHORT_READ = 4096;
@@ -18,8 +18,8 @@ export const RESULTS = script(`${OPEN_BATCH}${RUN_ACTIONS}
 --
 -- Action                   Does
 --   read most              gives a final result's beginning, or NONE. That is { up to 'most' bytes, the text's length }
---   readBeforeRun most     the same, but makes a provisional result final. If there is none, it fails in a quiet
---                          period, and while Redis is full
+--   readBeforeRun most     the same, but makes a provisional result final. Without a final one it fails in a quiet
+--                          period, and without any while Redis is full
 --   readPiece offset most  gives { that part of the text }, or NONE unless the result is of the run with this id
 --   save keep stale        stores the operation's id as the text, provisionally if 'stale' is 1, and gives OK. An earlier
 --                          result stays, and its beginning is given, except that a final one replaces a provisional one.
@@ -34,7 +34,7 @@ local OK, NONE, QUIET, SAVE_WHOLE = ${Code.Ok}, ${Code.Gone}, ${Code.Quiet}, ${C
 local FINAL, PROVISIONAL, UNFINISHED = ' ', '?', '!'
 local SHORT_READ, UNFINISHED_KEPT, TRACE_KEPT = ${SHORT_READ}, ${OUT_OF_TOUCH}, ${TRACE_KEPT}
 
-local HEAD_MAX = '127'
+local HEAD_MAX, LOOKING = '127', '${Mode.Looking}'
 
 local call, actions = redis.call, {}
 
@@ -92,8 +92,9 @@ end
 
 function actions.readBeforeRun(key, _, most)
   local mark, start = find(key)
-  -- In a quiet period the result may still be put back. On Cluster, the caller's lock may be on another shard.
-  if not mark then return quiet and QUIET or noRoom(key) or NONE end
+  -- In a quiet period a result may still be put back. On Cluster, the caller's lock may be on another shard.
+  if quiet and mark ~= FINAL then return QUIET end
+  if not mark then return noRoom(key) or NONE end
   if mark == PROVISIONAL then
     insistOnRoom(key)
     call('SETRANGE', key, start - 1, FINAL)
@@ -108,10 +109,12 @@ function actions.readPiece(key, runId, offset, most)
 end
 
 -- Gives the reply to a save that must store nothing, or else nothing and the mark of the result that it replaces.
-local function obstacle(key, text, stale)
+local function obstacle(key, text, keep, stale)
   local head = headAt(key)
-  local mark, start = resultIn(head)
-  if mark == FINAL or mark == PROVISIONAL and stale == 1 then return beginning(key, start, SHORT_READ) end
+  local mark, start, left = resultIn(head)
+  -- Two results are put back if the first was forgotten and the work ran again. The second ends later, and must win.
+  local replaces = stale == 0 or quiet and mark and keep > left
+  if mark == FINAL or mark == PROVISIONAL and not replaces then return beginning(key, start, SHORT_READ) end
   local _, forgotten = traceIn(head)
   if forgotten and (stale == 1 or string.sub(text, 1, #forgotten) == forgotten) then return NONE end
   return nil, mark
@@ -122,7 +125,7 @@ local function headOf(keep, stale)
 end
 
 function actions.save(key, text, keep, stale)
-  local reply = obstacle(key, text, stale)
+  local reply = obstacle(key, text, keep, stale)
   if reply then return reply end
   insistOnRoom(key)
   call('SET', key, headOf(keep, stale) .. text)
@@ -135,7 +138,7 @@ function actions.savePiece(key, id, keep, stale, offset, length)
   local head = headOf(keep, stale)
   local function unfinishedHead(saved) return string.format('%0' .. #head - 1 .. 'd', saved) .. UNFINISHED end
   if offset == 0 then
-    local reply, mark = obstacle(key, run, stale)
+    local reply, mark = obstacle(key, run, keep, stale)
     if reply then return reply end
     -- A provisional result must stay until its replacement is complete. And a runner that has lost its lock does not
     -- start over another's pieces, or the two could keep undoing each other's.
@@ -163,7 +166,7 @@ end
 function actions.forget(key)
   local head = headAt(key)
   local mark, start = resultIn(head)
-  if not mark then return NONE end
+  if not mark then return quiet and mode ~= LOOKING and QUIET or NONE end
   insistOnRoom(key)
   call('SET', key, string.format('0-%.0f ', now + TRACE_KEPT) .. string.match(head, '^%S+ ', start + 1))
   if expires then call('PEXPIRE', key, TRACE_KEPT) end
