@@ -6,7 +6,7 @@ import { restore } from '../features/lock-operations.js';
 import type { Context } from '../batching/operation.js';
 import type { ServerState } from './heartbeat-sender.js';
 
-/** Takes this instance through a loss of data on one server: it puts back leases, job turns and results, and then resumes. */
+/** Takes this instance through one server's loss of data: it puts back leases, job turns and results, and resumes. */
 export class Restorer {
   /** The local time from which the server has been known to grant in the present epoch. */
   openSince = Infinity;
@@ -34,7 +34,8 @@ export class Restorer {
       this.recovering = true;
       this.openSince = Infinity;
       context.instance.dataLost(kindOfLoss(state));
-      // Job turns and results go back even if the quiet period is over. The limit keeps a dead shard from holding this one up.
+      // Job turns and results go back even if the quiet period is over.
+      // The time limit keeps a dead shard from holding this one up.
       this.recordsRestored = orAfter(context.restoreRecords(state.sameServer), QUIET_MIN, undefined);
     }
     if (state.awaited && this.started !== state.epoch.id) void this.restore(state);

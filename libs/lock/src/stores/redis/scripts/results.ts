@@ -22,7 +22,8 @@ export const RESULTS = script(`${OPEN_BATCH}${RUN_ACTIONS}
 --                          period, and without any while Redis is full
 --   readPiece offset most  gives { that part of the text }, or NONE unless the result is of the run with this id
 --   save keep stale        stores the operation's id as the text, provisionally if 'stale' is 1, and gives OK. An earlier
---                          result stays, and its beginning is given, except that a final one replaces a provisional one.
+--                          result stays, and its beginning is given, except that a final one replaces a provisional one,
+--                          and so in a quiet period does a provisional one that ends later.
 --                          Gives NONE, and stores nothing, if a trace stands in its way
 --   savePiece keep stale offset length
 --                          the same for one part of a text of that length. The id is the run's, a space, and the part.
