@@ -23,7 +23,7 @@ import { scanPage } from './cleanup/leftover-scan.js';
 import * as operations from './features/lock-operations.js';
 import { Monitor } from './monitor.js';
 import { Names } from './names.js';
-import type { Context, Operation, Pending, RedisSettings } from './batching/operation.js';
+import { type Context, type Operation, Pending, type RedisSettings } from './batching/operation.js';
 import { RedisJobs } from './features/redis-jobs.js';
 import { RedisRates } from './features/redis-rates.js';
 import { RedisResults } from './features/redis-results.js';
@@ -102,13 +102,7 @@ export class RedisStore implements Store, Context {
   submit<T>(operation: Operation<T>, deadline?: CallDeadline): Reply<T> {
     const send = (resolve: (answer: never) => void): void => {
       const server = this.topology?.route(operation.key);
-      const pending = {
-        operation,
-        resolve,
-        refusals: 0,
-        alone: false,
-        asking: false,
-      } as Pending;
+      const pending = new Pending(operation, resolve as Pending['resolve']);
       if (server) server.submit(pending);
       else
         void sleep(RETRY_SOON).then(() => pending.resolve(failure(this.problem() ?? NOT_CONNECTED, false)));

@@ -45,15 +45,18 @@ export interface Operation<T = unknown> {
 export const REFUSALS_MAX = 5;
 
 /** An operation on its way to Redis and back. */
-export interface Pending {
-  readonly operation: Operation;
-  resolve(answer: unknown): void;
+export class Pending {
   /** How often Redis has turned it away. */
-  refusals: number;
+  refusals = 0;
   /** Its batch was refused for the sake of some key, so it goes in a call of its own. */
-  alone: boolean;
+  alone = false;
   /** Its slot is being moved to this server. */
-  asking: boolean;
+  asking = false;
+
+  constructor(
+    readonly operation: Operation,
+    readonly resolve: (answer: unknown) => void,
+  ) {}
 }
 
 export interface RedisSettings {

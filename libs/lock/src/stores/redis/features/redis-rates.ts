@@ -11,6 +11,33 @@ import { RATES, readVerdict } from '../scripts/rates.js';
 
 const nothing = (): void => undefined;
 
+/**
+ * A class, since V8 may decide after a burst of calls to allocate an object literal in its old generation. Every later
+ * call of that process would then take half as much CPU again.
+ */
+class Counting implements Operation<Answer<RateVerdict>> {
+  readonly script = RATES;
+  readonly action: string;
+  readonly id: string;
+  readonly keepFor: number | undefined;
+  private readonly limit: number;
+
+  constructor(
+    readonly key: string,
+    { id, limit, per, cost, blockFor = 0, attemptSpan = 0 }: RateRequest,
+    readonly expiresAt: number,
+  ) {
+    this.action = `count ${per} ${limit} ${cost} ${blockFor} ${attemptSpan}`;
+    this.id = id;
+    this.keepFor = cost > 0 ? per : undefined;
+    this.limit = limit;
+  }
+
+  decode(outcome: Outcome): Answer<RateVerdict> {
+    return answer(readVerdict(outcome, this.limit));
+  }
+}
+
 /** Rate limits in Redis. */
 export class RedisRates implements RateStore {
   /** `scan` gives the names of the sorted sets that match a pattern. */
@@ -20,16 +47,9 @@ export class RedisRates implements RateStore {
   ) {}
 
   count(request: RateRequest, expiresAt: number): Reply<Answer<RateVerdict>> {
-    const { key, id, limit, per, cost, blockFor = 0, attemptSpan = 0 } = request;
-    return this.context.submit({
-      script: RATES,
-      key: this.context.names.rate(key, per),
-      action: `count ${per} ${limit} ${cost} ${blockFor} ${attemptSpan}`,
-      id,
-      expiresAt,
-      keepFor: cost > 0 ? per : undefined,
-      decode: (outcome) => answer(readVerdict(outcome, limit)),
-    });
+    return this.context.submit(
+      new Counting(this.context.names.rate(request.key, request.per), request, expiresAt),
+    );
   }
 
   uncount({ key, id, per, cost }: RateRequest): Reply<Answer<void>> {
