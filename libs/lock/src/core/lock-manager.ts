@@ -91,7 +91,8 @@ export class LockManager {
     return this.#table.transactions;
   }
 
-  get scheduler(): Scheduler {
+  /** No getter, since `util.inspect` can follow one, and the scheduler's tasks lead to the store's password. */
+  scheduler(): Scheduler {
     return this.#table.scheduler;
   }
 

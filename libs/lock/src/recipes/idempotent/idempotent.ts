@@ -99,7 +99,7 @@ class Caller<T> {
       this.transactions.filter(({ outerCode }) => terms.settings.untilCommit || outerCode),
     );
     own.set(key, flight);
-    const poller = new Poller(this.manager.scheduler, LOOK_EVERY, () => this.look());
+    const poller = new Poller(this.manager.scheduler(), LOOK_EVERY, () => this.look());
     const settings = { ...terms.settings, wait: this.waitLeft(), signal: undefined };
     const cancellation = either(this.cancellation, poller.cancellation);
     const piggyback = new Piggyback((expiresAt, ifHeld) =>

@@ -118,7 +118,7 @@ class Contender<T> {
   private async runUnderLock(): Promise<RunOnceResult<T>> {
     const { manager, job, bid, wait } = this;
     // Once another call has taken the turn, waiting for its run is no use.
-    const poller = new Poller(manager.scheduler, TURN_CHECK, () => bid.look(wait));
+    const poller = new Poller(manager.scheduler(), TURN_CHECK, () => bid.look(wait));
     const settings = { ...manager.defaults, wait, reentrant: false };
     const { cancellation } = poller;
     const request = {
