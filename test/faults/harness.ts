@@ -123,6 +123,11 @@ export class World {
   }
 }
 
+/** Starting a server blocks this process, and its proxies, which tests with short waits must not meet. */
+export function startSharedFirst(kinds: Kind[]) {
+  beforeAll(() => Promise.all(kinds.filter(isAvailable).map((kind) => new World(kind).shared())), 90_000);
+}
+
 /** Service A behind a proxy to break, and service B straight on the file's single server. */
 export async function behindProxy(world: World) {
   const server = await world.shared();

@@ -1,5 +1,5 @@
 import { ALONE, attempt, EVERYWHERE, follow, hold, outcome, PATIENT, QUEUED } from './harness';
-import { scenario, SLACK, sleep, timed, TTL, until } from './harness';
+import { scenario, SLACK, sleep, startSharedFirst, timed, TTL, until } from './harness';
 
 /** So long that neither a renewal nor an expiry can explain what a test sees. */
 const LONG = 60_000;
@@ -9,6 +9,8 @@ async function atNextRequest(world, topology, route, act) {
   const homes = await world.homes(topology);
   return { seen: Promise.all(homes.map((home) => route.to(home).when('requests', world.key, act))) };
 }
+
+startSharedFirst(EVERYWHERE);
 
 scenario('a claim whose reply is cut enters, and does not queue behind itself', EVERYWHERE, async (world) => {
   const topology = await world.shared();
