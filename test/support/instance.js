@@ -2,15 +2,43 @@ const { fork } = require('node:child_process');
 const { supervise } = require('./orphans');
 const { until } = require('./wait');
 
+let lastBoot = Promise.resolve();
+
+/**
+ * Runs one boot at a time. Loading Nest takes a core for about half a second, and twenty such processes at once starve
+ * the holders in every other test until their short leases end.
+ */
+function inTurn(boot) {
+  const booted = lastBoot.then(boot);
+  lastBoot = booted.catch(() => {});
+  return booted;
+}
+
 /**
  * Starts an application instance: a process with a started `LockService` on `lockOptions`, from the build.
- * `clockOffset` shifts its `Date` by that many milliseconds. Without `lockOptions` the process starts bare.
+ * `clockOffset` shifts its `Date` by that many milliseconds. Without `lockOptions` it has no service.
+ * It has loaded the `preload` modules, which a test must leave out if it has to patch them first.
  *
  * `run(task, ...args)` runs a function there, as `task({ locks, emit, sleep, now, load, clock }, ...args)`, and
  * gives its result. The function travels as text, so it sees nothing of the scope around it; `load` is
  * its `require`. What it reports with `emit(name, data)` arrives in `events` as `{ name, at, ...data }`.
  */
-async function startInstance(lockOptions, { clockOffset = 0 } = {}) {
+async function startInstance(lockOptions, { clockOffset = 0, preload = ['@nestjs/core', 'ioredis'] } = {}) {
+  const instance = await inTurn(async () => {
+    const started = startProcess(clockOffset);
+    await started.run(({ load }, names) => names.forEach((name) => load(name)), preload);
+    return started;
+  });
+  try {
+    await instance.run((context, options) => options && context.open(options), lockOptions);
+  } catch (error) {
+    await instance.stop();
+    throw error;
+  }
+  return instance;
+}
+
+function startProcess(clockOffset) {
   const child = fork(require.resolve('./instance-main'), [String(clockOffset)], {
     execArgv: [],
     serialization: 'advanced',
@@ -48,13 +76,6 @@ async function startInstance(lockOptions, { clockOffset = 0 } = {}) {
     const error = new Error(`The instance ended with ${code ?? signal}:\n${instance.output}`);
     for (const { reject } of calls.values()) reject(error);
   });
-
-  try {
-    await instance.run((context, options) => options && context.open(options), lockOptions);
-  } catch (error) {
-    await instance.stop();
-    throw error;
-  }
   return instance;
 }
 

@@ -32,7 +32,7 @@ async function serve({ load, emit }, file: string, redis: object) {
 beforeAll(async () => {
   redis = await world.start();
   async function start() {
-    const instance = world.own(await startInstance(undefined));
+    const instance = world.own(await startInstance(undefined, { preload: [] }));
     const url = await instance.run(serve, require.resolve('./sentry-app'), { host, port: redis.port });
     return Object.assign(instance, { url });
   }
