@@ -1,12 +1,10 @@
-// A first run waits for a replica that can answer, and keeps its lock until one has its result. What the promoted
-// replica lacks all the same is put back.
+// A first run waits for a replica that can answer, and keeps its lock until one has its result.
 import { LockService } from 'nestjs-locked';
 import { doctor } from '../../cli/doctor';
 import { host } from '../../support/network/ports';
-import { startProxy } from '../../support/network/proxy';
 import { synced } from '../../support/servers';
 import { failOver, keptOut, member, newsSpread } from '../../recovery/losses';
-import { outcome, scenario, until, World } from '../harness';
+import { outcome, PATIENT, scenario, until, World } from '../harness';
 
 const CALM = { downAfter: 60_000, nodeTimeout: 60_000 };
 
@@ -110,65 +108,28 @@ scenario(
   },
 );
 
-/** A and B use a primary at one address. `depose` promotes its replica, and `move` gives a service on that one. */
-async function behindAddress(world: World) {
-  const { primary, replica } = await world.start();
-  const address = world.own(await startProxy(primary));
-  const [a, b] = await Promise.all([1, 2].map(() => world.service({ lockOptions: { redis: address.url } })));
-  await Promise.all([world.granting(a), world.granting(b)]);
-  async function depose() {
-    await synced(replica, primary);
-    await replica.client.replicaof('NO', 'ONE');
-    await until(async () => (await primary.info()).connected_slaves === '0', 'the replica to leave');
+scenario(
+  'a first run waits out the quiet period of the shard that has its result',
+  ['cluster'],
+  async (world) => {
+    const topology = await start(world);
+    const [home] = await world.homes(topology);
+    // The result goes on that shard and its lock on another, which goes on granting.
+    const isSplit = async (key: string) =>
+      (await topology.primaryOf(`lock:~locked:result:${key}`)) === home &&
+      (await topology.primaryOf(`lock:idempotent:${key}`)) !== home;
+    let key = 'payment';
+    while (!(await isSplit(key))) key += '+';
+    const { route } = await member(world, topology, { ttl: '12s' });
+    const locks = await world.service(topology);
     await newsSpread();
-  }
-  function move() {
-    address.target = replica.port;
-    return world.service(replica);
-  }
-  return { a, b, primary, depose, move };
-}
 
-scenario('results that a former primary took are put back on the new one', ['replicated'], async (world) => {
-  const { a, depose, move } = await behindAddress(world);
-  await depose();
-  const results = { small: 'first', large: 'x'.repeat(200_000), forgotten: 'first' };
-  for (const [key, value] of Object.entries(results)) await a.idempotent(key, () => value);
-  await a.forgetResult('forgotten');
+    // The pause lasts for the absent instance's lease, which is longer than a default wait.
+    route.refuse();
+    route.cut();
+    await failOver(world, topology);
+    await keptOut(world, locks);
 
-  const locks = await move();
-
-  const again = (key: string) => locks.idempotent(key, () => 'second');
-  expect(await again('small')).toBe(results.small);
-  expect(await again('large')).toBe(results.large);
-  expect(await again('forgotten')).toBe('second');
-});
-
-scenario('a forgotten result that is put back does not beat the next one', ['replicated'], async (world) => {
-  const { a, b, depose, move } = await behindAddress(world);
-  await depose();
-  // Whichever instance reaches the new primary first has one of the two forgotten results.
-  const runs = Object.entries({ one: [a, b], other: [b, a] });
-  for (const [key, [first]] of runs) await first.idempotent(key, () => 'forgotten');
-  await newsSpread();
-  for (const [key, [, second]] of runs) {
-    await second.forgetResult(key);
-    await second.idempotent(key, () => 'second');
-  }
-
-  const locks = await move();
-
-  for (const [key] of runs) expect(await locks.idempotent(key, () => 'third')).toBe('second');
-});
-
-scenario('results that were flushed are not put back, then or later', ['replicated'], async (world) => {
-  const { a, primary, depose, move } = await behindAddress(world);
-  for (const key of ['then', 'later']) await a.idempotent(key, () => 'first');
-
-  await primary.client.flushall();
-  await world.granting(a);
-  expect(await a.idempotent('then', () => 'second')).toBe('second');
-
-  await depose();
-  expect(await (await move()).idempotent('later', () => 'second')).toBe('second');
-});
+    expect(await locks.idempotent(key, () => 'ran', { wait: PATIENT })).toBe('ran');
+  },
+);

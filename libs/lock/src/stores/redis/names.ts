@@ -17,12 +17,15 @@ export interface Records {
 export class Names {
   /** Where a write to a lease record is announced, for release 0.2.0. */
   readonly leaseChannel: string;
+  /** Where a result that has been forgotten is announced. */
+  readonly forgottenChannel: string;
   private readonly own: string;
   private readonly slotMates = new Map<string, string>();
 
   constructor(readonly prefix: string) {
     this.own = prefix + OWN;
     this.leaseChannel = `${this.own}server:`;
+    this.forgottenChannel = `${this.own}forgotten`;
   }
 
   /** A key that begins like one of ours is moved aside, so that any string can be locked. */

@@ -115,6 +115,10 @@ export class RedisStore implements Store, Context {
     await Promise.all([this.recipes.jobs.restore(flushed, wanted), this.results.restore(flushed, wanted)]);
   }
 
+  hearForgotten(message: string): void {
+    this.results.hearForgotten(message);
+  }
+
   sweepLater(name: string, span: number): boolean {
     return this.sweeper.note(name, span);
   }

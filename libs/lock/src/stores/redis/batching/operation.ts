@@ -81,6 +81,8 @@ export interface Context {
   submit<T>(operation: Operation<T>): Reply<T>;
   /** Puts back the turns of jobs and the recent results, after a loss of data that may have been only a flush. */
   restoreRecords(flushed: boolean): Promise<void>;
+  /** Takes a message from the channel of forgotten results. */
+  hearForgotten(message: string): void;
   /** Has `name`, which has no expiry in Redis, deleted if it is no longer needed after `span`. Gives whether it will. */
   sweepLater(name: string, span: number): boolean;
 }

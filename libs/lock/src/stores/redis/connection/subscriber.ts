@@ -28,7 +28,7 @@ export class Subscriber {
   constructor(
     private readonly context: Context,
     endpoint: Endpoint,
-    private readonly channels: { readonly own: string; readonly roster: string },
+    private readonly channels: Readonly<Record<'own' | 'roster' | 'forgotten', string>>,
     private readonly events: SubscriberEvents,
   ) {
     this.connection = new Connection(endpoint, {
@@ -112,6 +112,7 @@ export class Subscriber {
   private hear(channel: string, text: string): void {
     try {
       if (channel === this.channels.own) return this.receive(text);
+      if (channel === this.channels.forgotten) return this.context.hearForgotten(text);
       const [, instance, longest, began, epoch, version] = /^(\S+) (\d+) ([01]) (\S+) (\d+)$/.exec(text)!;
       this.events.announced({
         instance,

@@ -23,13 +23,13 @@ export class RecentResults {
   private readonly alarm = new Alarm(() => this.prune(), false);
   private bytes = 0;
 
-  has({ key, id }: RecentResult): boolean {
+  has(key: string, id: string): boolean {
     return this.byKey.get(key)?.id === id;
   }
 
   /** A result that is saved again keeps the time of its first save. */
   add(result: RecentResult): void {
-    if (this.has(result)) return;
+    if (this.has(result.key, result.id)) return;
     this.delete(result.key);
     this.byKey.set(result.key, result);
     this.bytes += result.text.length;
@@ -39,6 +39,11 @@ export class RecentResults {
   delete(key: string): void {
     this.bytes -= this.byKey.get(key)?.text.length ?? 0;
     this.byKey.delete(key);
+  }
+
+  clear(): void {
+    this.byKey.clear();
+    this.bytes = 0;
   }
 
   newestFirst(): RecentResult[] {

@@ -1,4 +1,4 @@
-import { now, sleep } from '../../../core/time/clock.js';
+import { now } from '../../../core/time/clock.js';
 import type {
   JobState,
   JobStore,
@@ -7,8 +7,9 @@ import type {
   TurnState,
 } from '../../../core/contract/recipe-store.js';
 import { type Answer, answer, type Claim, type LastWrite, type Reply } from '../../../core/contract/store.js';
-import { OUT_OF_TOUCH, RETRY_SOON } from '../../../core/time/time-limits.js';
+import { OUT_OF_TOUCH } from '../../../core/time/time-limits.js';
 import { type KnownTurn, KnownTurns } from '../recovery/known-turns.js';
+import { putBack } from '../recovery/put-back.js';
 import type { Context, Operation, Outcome } from '../batching/operation.js';
 import { JOBS, OUTCOMES, TURN_STATES } from '../scripts/jobs.js';
 import { onlyIfHeld, thenRelease } from './beside-lock.js';
@@ -71,16 +72,17 @@ export class RedisJobs implements JobStore {
    */
   async restore(flushed: boolean, wanted: () => boolean): Promise<void> {
     const giveUpAt = now() + OUT_OF_TOUCH;
-    const putBack = async (turn: KnownTurn): Promise<void> => {
+    const restoreOne = (turn: KnownTurn): Promise<unknown> => {
       const { key, id, mark, end } = turn;
-      while (wanted() && now() < Math.min(end, giveUpAt) && this.known.get(key)?.id === id) {
-        const action = `putBack ${Number(turn.confirmed)} ${mark}`;
-        const reply = await this.submit(key, { action, id, keepFor: Math.ceil(end - now()) }, nothing);
-        if (reply.status === 'ok') return;
-        await sleep(RETRY_SOON);
-      }
+      return putBack(
+        () => wanted() && now() < Math.min(end, giveUpAt) && this.known.get(key)?.id === id,
+        () => {
+          const action = `putBack ${Number(turn.confirmed)} ${mark}`;
+          return this.submit(key, { action, id, keepFor: Math.ceil(end - now()) }, nothing);
+        },
+      );
     };
-    await Promise.all(this.known.all(flushed).map(putBack));
+    await Promise.all(this.known.all(flushed).map(restoreOne));
   }
 
   record({ key, id, outcome, age, nextIn, keepFor }: RunReport, releases?: Claim): Reply<LastWrite<void>> {

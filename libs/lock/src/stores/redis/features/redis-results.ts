@@ -1,10 +1,11 @@
-import { now, sleep } from '../../../core/time/clock.js';
+import { now } from '../../../core/time/clock.js';
 import type { ResultInfo, ResultStore, Saved, StoredResult } from '../../../core/contract/result-store.js';
 import type { Answer, Claim, Failure, LastWrite, Reply } from '../../../core/contract/store.js';
 import { answer, failure } from '../../../core/contract/store.js';
-import { OUT_OF_TOUCH, RETRY_SOON } from '../../../core/time/time-limits.js';
+import { OUT_OF_TOUCH } from '../../../core/time/time-limits.js';
 import { BATCH_BYTES } from '../batching/lanes.js';
 import type { Context, Operation, Outcome } from '../batching/operation.js';
+import { putBack } from '../recovery/put-back.js';
 import { RESULTS, SHORT_READ, TRACE_KEPT } from '../scripts/results.js';
 import { Code } from '../scripts/script.js';
 import { onlyIfHeld, thenRelease } from './beside-lock.js';
@@ -87,16 +88,22 @@ export class RedisResults implements ResultStore {
   /** After a loss of data, saves the recent results again. They are provisional, since their locks have been released. */
   async restore(flushed: boolean, wanted: () => boolean): Promise<void> {
     // Test suites flush Redis in order to run their work again.
-    if (flushed) for (const { key } of this.recent.newestFirst()) this.recent.delete(key);
-    const putBack = async (result: RecentResult): Promise<void> => {
-      while (wanted() && this.recent.has(result)) {
-        const keep = Math.ceil(result.savedAt + result.keep - now());
-        if (keep <= 0 || (await this.write(result.key, result.text, { keep, stale: true })).status === 'ok')
-          return;
-        await sleep(RETRY_SOON);
-      }
+    if (flushed) this.recent.clear();
+    const restoreOne = ({ key, id, text, keep, savedAt }: RecentResult): Promise<unknown> => {
+      const timeLeft = (): number => Math.ceil(savedAt + keep - now());
+      return putBack(
+        () => wanted() && this.recent.has(key, id) && timeLeft() > 0,
+        () => this.write(key, text, { keep: Math.max(timeLeft(), 1), stale: true, bulk: true }),
+      );
     };
-    await Promise.all(this.recent.newestFirst().map(putBack));
+    await Promise.all(this.recent.newestFirst().map(restoreOne));
+  }
+
+  /** Takes the announcement that a result has been forgotten, which must then not be put back. */
+  hearForgotten(message: string): void {
+    const id = runOf(message);
+    const key = message.slice(`${id} ${this.context.names.result('')}`.length);
+    if (this.recent.has(key, id)) this.recent.delete(key);
   }
 
   savesAtOnce(key: string, result: StoredResult): boolean {
@@ -114,7 +121,8 @@ export class RedisResults implements ResultStore {
 
   async forget(key: string, expiresAt: number): Reply<Answer<boolean>> {
     this.recent.delete(key);
-    const found = await this.submit(key, { action: 'forget', id: '', expiresAt, keepFor: TRACE_KEPT });
+    const channel = this.context.names.forgottenChannel;
+    const found = await this.submit(key, { action: 'forget', id: channel, expiresAt, keepFor: TRACE_KEPT });
     return found.status === 'ok' ? answer(found.value === Code.Ok) : found;
   }
 
@@ -186,17 +194,11 @@ export class RedisResults implements ResultStore {
   private saveWhole(
     key: string,
     text: string,
-    { keep, stale }: SaveTerms,
+    { keep, stale, bulk = text.length > PIECE }: SaveTerms,
     releases?: Claim,
   ): Reply<LastWrite<Outcome>> {
     const action = `save ${keep} ${Number(stale)}`;
-    const operation = this.operation(key, {
-      action,
-      id: text,
-      keepFor: keep,
-      bytes: text.length,
-      bulk: stale || text.length > PIECE,
-    });
+    const operation = this.operation(key, { action, id: text, keepFor: keep, bytes: text.length, bulk });
     return this.context.submit(thenRelease(operation, this.context.names, releases));
   }
 
@@ -246,6 +248,8 @@ type Part = Omit<Operation, 'script' | 'key' | 'decode'>;
 interface SaveTerms {
   readonly keep: number;
   readonly stale: boolean;
+  /** No caller waits for it, so it goes behind everything else. */
+  readonly bulk?: boolean;
 }
 
 function runOf(text: string): string {

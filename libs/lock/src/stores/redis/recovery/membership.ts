@@ -185,7 +185,7 @@ export class Membership {
 
   private subscribe(endpoint: Endpoint, roster: string): Subscriber {
     const { context, placement } = this;
-    const names = { own: this.channel, roster };
+    const names = { own: this.channel, roster, forgotten: context.names.forgottenChannel };
     return new Subscriber(context, endpoint, names, {
       // An announcement may have been missed before the subscription began.
       subscribed: () => this.heartbeatNow(),

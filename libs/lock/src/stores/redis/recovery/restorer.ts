@@ -1,10 +1,11 @@
-import { now, orAfter, sleep } from '../../../core/time/clock.js';
+import { now, orAfter } from '../../../core/time/clock.js';
 import { channels } from '../../../core/events.js';
 import type { DataLoss, Grant } from '../../../core/contract/store.js';
-import { QUIET_MIN, RETRY_SOON } from '../../../core/time/time-limits.js';
+import { QUIET_MIN } from '../../../core/time/time-limits.js';
 import { restore } from '../features/lock-operations.js';
 import type { Context } from '../batching/operation.js';
 import type { ServerState } from './heartbeat-sender.js';
+import { putBack } from './put-back.js';
 
 /** Takes this instance through one server's loss of data: it puts back leases, job turns and results, and resumes. */
 export class Restorer {
@@ -95,16 +96,14 @@ export async function restoreLeases(
   keysDeleted = false,
 ): Promise<void> {
   const { instance, names, settings } = context;
-  const putBack = async (lease: Grant): Promise<void> => {
-    const key = names.lock(lease.key);
-    while (lease.active && wanted()) {
-      const { status } = await context.submit(restore(key, lease));
-      // On a quorum the other members may still have the lease, unless its key has been deleted there too.
-      if (status === 'gone' && (settings.role === 'alone' || keysDeleted))
-        instance.revoked(lease.id, 'Redis no longer has it');
-      if (status !== 'unavailable') return;
-      await sleep(RETRY_SOON);
-    }
+  const restoreOne = async (lease: Grant): Promise<void> => {
+    const reply = await putBack(
+      () => lease.active && wanted(),
+      () => context.submit(restore(names.lock(lease.key), lease)),
+    );
+    // On a quorum the other members may still have the lease, unless its key has been deleted there too.
+    if (reply?.status === 'gone' && (settings.role === 'alone' || keysDeleted))
+      instance.revoked(lease.id, 'Redis no longer has it');
   };
-  await Promise.all(Array.from(instance.leases(), putBack));
+  await Promise.all(Array.from(instance.leases(), restoreOne));
 }

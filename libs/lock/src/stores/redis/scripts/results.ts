@@ -28,8 +28,9 @@ export const RESULTS = script(`${OPEN_BATCH}${RUN_ACTIONS}
 --   savePiece keep stale offset length
 --                          the same for one part of a text of that length. The id is the run's, a space, and the part.
 --                          Gives SAVE_WHOLE if pieces cannot be used, or NONE if the earlier ones are no longer there
---   inspect most             gives any result's { first 'most' bytes, length, time left }, or NONE
---   forget                   replaces a result by its trace and gives OK, or gives NONE
+--   inspect most           gives any result's { first 'most' bytes, length, time left }, or NONE
+--   forget                 replaces a result by its trace and gives OK, or gives NONE. It publishes the run's id and
+--                          the key on the channel that the operation's id names
 --   expire                 deletes the key if it has ended, and gives how long it is still needed
 local OK, NONE, QUIET, SAVE_WHOLE = ${Code.Ok}, ${Code.Gone}, ${Code.Quiet}, ${Code.Contended}
 local FINAL, PROVISIONAL, UNFINISHED = ' ', '?', '!'
@@ -113,7 +114,7 @@ end
 local function obstacle(key, text, keep, stale)
   local head = headAt(key)
   local mark, start, left = resultIn(head)
-  -- Two results are put back if the first was forgotten and the work ran again. The second ends later, and must win.
+  -- Where PUBLISH is refused, a forgotten result is put back beside the next run's. That one ends later, and must win.
   local replaces = stale == 0 or quiet and mark and keep > left
   if mark == FINAL or mark == PROVISIONAL and not replaces then return beginning(key, start, SHORT_READ) end
   local _, forgotten = traceIn(head)
@@ -164,13 +165,16 @@ function actions.inspect(key, _, most)
   return { text, length, left }
 end
 
-function actions.forget(key)
+function actions.forget(key, channel)
   local head = headAt(key)
   local mark, start = resultIn(head)
   if not mark then return quiet and mode ~= LOOKING and QUIET or NONE end
   insistOnRoom(key)
-  call('SET', key, string.format('0-%.0f ', now + TRACE_KEPT) .. string.match(head, '^%S+ ', start + 1))
+  local run = string.match(head, '^%S+ ', start + 1)
+  call('SET', key, string.format('0-%.0f ', now + TRACE_KEPT) .. run)
   if expires then call('PEXPIRE', key, TRACE_KEPT) end
+  -- A failover may lose the trace, and the instance that ran the work would then put its result back.
+  redis.pcall('PUBLISH', channel, run .. key)
   return OK
 end
 

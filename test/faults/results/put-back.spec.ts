@@ -1,0 +1,118 @@
+// What a promoted replica lacks is put back by the instances that ran the work, unless it was meant to be gone.
+import { startProxy } from '../../support/network/proxy';
+import { synced } from '../../support/servers';
+import { keptOut, newsSpread } from '../../recovery/losses';
+import { PATIENT, scenario, until, World } from '../harness';
+
+/** A and B use a primary at one address. `depose` promotes its replica, and `move` gives a service on that one. */
+async function behindAddress(world: World, { rights = '&*', ...defaults }: any = {}) {
+  const { primary, replica } = await world.start({ config: { user: `app on >secret ~* ${rights} +@all` } });
+  const address = world.own(await startProxy(primary));
+  const redis = address.url.replace('//', '//app:secret@');
+  const start = () => world.service({ lockOptions: { redis } }, defaults);
+  const [a, b] = await Promise.all([start(), start()]);
+  await Promise.all([world.granting(a), world.granting(b)]);
+  async function depose() {
+    await synced(replica, primary);
+    await replica.client.replicaof('NO', 'ONE');
+    await until(async () => (await primary.info()).connected_slaves === '0', 'the replica to leave');
+    await newsSpread();
+  }
+  function move() {
+    address.target = replica.port;
+    return world.service(replica);
+  }
+  return { a, b, address, primary, replica, depose, move };
+}
+
+scenario('results that a former primary took are put back on the new one', ['replicated'], async (world) => {
+  const { a, depose, move } = await behindAddress(world);
+  await depose();
+  const results = { small: 'first', large: 'x'.repeat(200_000), forgotten: 'first' };
+  for (const [key, value] of Object.entries(results)) await a.idempotent(key, () => value);
+  await a.forgetResult('forgotten');
+
+  const locks = await move();
+
+  const again = (key: string) => locks.idempotent(key, () => 'second');
+  expect(await again('small')).toBe(results.small);
+  expect(await again('large')).toBe(results.large);
+  expect(await again('forgotten')).toBe('second');
+});
+
+scenario('a result that another instance has forgotten is not put back', ['replicated'], async (world) => {
+  const { a, b, depose, move } = await behindAddress(world);
+  await depose();
+  await a.idempotent('pay: ann', () => 'first');
+  expect(await b.forgetResult('pay: ann')).toBe(true);
+  await newsSpread();
+
+  expect(await (await move()).idempotent('pay: ann', () => 'second')).toBe('second');
+});
+
+scenario(
+  'a result that is forgotten before it has been put back stays gone',
+  ['replicated'],
+  async (world) => {
+    const { a, b, address, replica, depose } = await behindAddress(world, { ttl: '20s' });
+    await b.close();
+    await depose();
+    await a.idempotent('pay', () => 'first');
+    // A comes late.
+    address.refuse();
+    address.target = replica.port;
+    address.cut();
+    const other = await world.service(replica);
+
+    const forgotten = other.forgetResult('pay');
+    await keptOut(world, other);
+    address.heal();
+
+    expect(await forgotten).toBe(true);
+    expect(await other.idempotent('pay', () => 'second')).toBe('second');
+  },
+);
+
+scenario('new work does not wait until every result has been put back', ['replicated'], async (world) => {
+  const { a, address, replica, depose, move } = await behindAddress(world, { ttl: '10s' });
+  await depose();
+  for (let number = 0; number < 400; number++) await a.idempotent(`old:${number}`, () => 'x'.repeat(20_000));
+  // The newest go first, so the oldest arrives after about ten seconds.
+  const oldestIsBack = async () => (await replica.client.exists('lock:~locked:result:old:0')) === 1;
+  address.limit(8_000_000);
+  await move();
+
+  expect(await a.idempotent('new', () => 'ran', { wait: PATIENT })).toBe('ran');
+
+  expect(await oldestIsBack()).toBe(false);
+  await until(oldestIsBack, 'the oldest result', PATIENT);
+});
+
+scenario('without channels, a forgotten result does not beat the next one', ['replicated'], async (world) => {
+  const { a, b, depose, move } = await behindAddress(world, { rights: 'resetchannels' });
+  await depose();
+  // Whichever instance reaches the new primary first has one of the two forgotten results.
+  const runs = Object.entries({ one: [a, b], other: [b, a] });
+  for (const [key, [first]] of runs) await first.idempotent(key, () => 'forgotten');
+  await newsSpread();
+  for (const [key, [, second]] of runs) {
+    await second.forgetResult(key);
+    await second.idempotent(key, () => 'second');
+  }
+
+  const locks = await move();
+
+  for (const [key] of runs) expect(await locks.idempotent(key, () => 'third')).toBe('second');
+});
+
+scenario('results that were flushed are not put back, then or later', ['replicated'], async (world) => {
+  const { a, primary, depose, move } = await behindAddress(world);
+  for (const key of ['then', 'later']) await a.idempotent(key, () => 'first');
+
+  await primary.client.flushall();
+  await world.granting(a);
+  expect(await a.idempotent('then', () => 'second')).toBe('second');
+
+  await depose();
+  expect(await (await move()).idempotent('later', () => 'second')).toBe('second');
+});
