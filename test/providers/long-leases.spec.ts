@@ -1,10 +1,31 @@
 // No quiet period is longer than 30 s, whatever the ttl. These tests have to let that much time pass.
-import { ALONE, attempt, follow, hold, now, scenario, SLACK, until } from '../faults/harness';
+import { ALONE, attempt, follow, hold, now, scenario, SLACK, sleep, until } from '../faults/harness';
 import { restart, TOPOLOGIES, withoutFailover } from '../recovery/losses';
 import { startProxy } from '../support/network/proxy';
 
 const ttl = '10m';
 const OUT_OF_TOUCH = 30_000;
+
+scenario(
+  'a long lease that a snapshot brought back blocks no key a minute later',
+  ['single'],
+  async (world) => {
+    const server = await world.start();
+    const { a, b } = await world.pair(server, { ttl });
+    const permit = `${world.key}:permit`;
+    const ended = [await hold(a, world.key), await hold(a, permit, { limit: 2 })];
+    await server.client.save();
+    for (const holder of ended) await holder.finish();
+    await server.restart({ snapshot: true });
+    await world.granting(b);
+
+    await sleep(2 * OUT_OF_TOUCH + SLACK);
+
+    await hold(b, permit, { limit: 2 });
+    expect(await attempt(b, world.key, { wait: 5000 })).toBe('ran');
+    expect(await attempt(b, permit, { limit: 2, wait: 5000 })).toBe('ran');
+  },
+);
 
 scenario('a process that is blocked for 40 s keeps a lease of ten minutes', TOPOLOGIES, async (world) => {
   const topology = await withoutFailover(world);

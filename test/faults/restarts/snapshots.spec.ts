@@ -38,7 +38,7 @@ for (const [how, [end, kinds]] of Object.entries(endings)) {
 
 scenario(
   'the holder and the waiter of an instance that has shut down block no key after an older snapshot',
-  ['single', 'valkey'],
+  ['single', 'valkey', 'cluster'],
   async (world) => {
     const server = await start(world);
     const a = await world.service(server, { ttl: '30s' });
@@ -51,10 +51,28 @@ scenario(
     await a.close();
     const b = await world.service(server);
 
-    await restart([server]);
+    await restart(await world.homes(server));
     await world.granting(b);
 
     expect([await attempt(b, world.key), await attempt(b, alone.lock.key)]).toEqual(['ran', 'ran']);
+  },
+);
+
+scenario(
+  'a holder that a snapshot brings back blocks no key if its instance shuts down afterwards',
+  ['single', 'cluster'],
+  async (world) => {
+    const topology = await start(world);
+    const { a, b } = await world.pair(topology, { ttl: '10m' });
+    const holder = await hold(a, world.key);
+    await save(world, topology);
+    await holder.finish();
+    await restart(await world.homes(topology));
+    await world.granting(a);
+
+    await a.close();
+
+    expect(await attempt(b, world.key, { wait: 5000 })).toBe('ran');
   },
 );
 

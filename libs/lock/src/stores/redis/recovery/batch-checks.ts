@@ -4,7 +4,7 @@ import type { Context, Operation } from '../batching/operation.js';
 import { readInfo } from '../connection/probe.js';
 import { JOBS } from '../scripts/jobs.js';
 import { LOCKS } from '../scripts/locks.js';
-import { BatchState, Mode } from '../scripts/script.js';
+import { BatchState, Mode, recoveredMode } from '../scripts/script.js';
 import { type Placement, slotIsLeaving } from '../topology/placement.js';
 import type { Membership } from './membership.js';
 import { type Seal, Seals } from './seals.js';
@@ -87,7 +87,8 @@ export class BatchChecks {
     const { state } = this.membership;
     if (this.context.settings.role === 'observer') return Mode.Looking;
     if (state?.epoch.quiet) return Mode.Quiet;
-    const mayHaveEndedHolders = state?.epoch.inherited && serverTime < state.epoch.since + 2 * state.longest;
-    return mayHaveEndedHolders ? Mode.Recovered : Mode.Open;
+    if (!state?.epoch.inherited) return Mode.Open;
+    const { since, left } = state.epoch;
+    return recoveredMode(since, serverTime < since + 2 * state.longest, left);
   }
 }

@@ -27,6 +27,8 @@ export interface Epoch extends ServerIdentity {
   version: number;
   /** When a member was last pruned, in this epoch or an earlier one. Unlike one that left, it may come back. */
   droppedAt: number;
+  /** The ids of instances that have shut down, but may still have claims in inherited data. Each follows a space. */
+  left: string;
 }
 
 /** The longest lease of each instance, by its id. */
@@ -157,6 +159,7 @@ function decodeReply(fields: Record<string, string>): HeartbeatReply {
       overlapUntil: number('overlapUntil'),
       version: number('version'),
       droppedAt: number('droppedAt'),
+      left: fields.left,
     },
     quietUntil: number('quietUntil'),
     awaited: flag('awaited'),

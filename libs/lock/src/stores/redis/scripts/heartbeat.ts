@@ -16,13 +16,15 @@ export const HEARTBEAT = script(`
 local QUIET_MIN, LEASE_MAX, REFRESH, IDLE_GOOD_FOR = ${QUIET_MIN}, ${OUT_OF_TOUCH}, ${REFRESH}, ${IDLE_GOOD_FOR}
 -- A member's last lease can begin this long after the time in its entry, so pruning waits for this and the lease.
 local PRUNE_MARGIN = REFRESH + ${HEARTBEAT_GOOD_FOR}
+-- The list of instances that have left goes with every batch, so it is kept for an hour, and for a hundred of them.
+local LEFT_KEPT, LEFT_LENGTH = 3600000, 1900
 local SCAN_TURN, SCAN_REST = 5000, 60000
 -- The fields of a record that describe its epoch, and the kind of each.
 local EPOCH = {
   id = 'text', since = 'number', inherited = 'flag',
   run = 'text', replid = 'text', canary = 'text', slots = 'text',
   quiet = 'flag', floorUntil = 'number', overlapUntil = 'number', awaited = 'text', unsure = 'flag', witnessed = 'flag',
-  version = 'number', prunedAt = 'number', droppedAt = 'number', recalled = 'text',
+  version = 'number', prunedAt = 'number', droppedAt = 'number', left = 'text', recalled = 'text',
   scanWanted = 'flag', scanAt = 'number', cursor = 'text',
 }
 
@@ -109,6 +111,11 @@ local function setMember(id, old, new)
   if not same and (old or new) then epoch.version = epoch.version + 1 end
 end
 
+-- Inherited data may have claims of an instance that has shut down. The lock script drops those.
+local function noteLeft(id)
+  epoch.left = string.sub(epoch.left .. ' ' .. id, -LEFT_LENGTH)
+end
+
 -- Tells the other instances of the sender's longest lease. 0 says that the sender has left.
 local function announce(longest)
   local words = { heartbeat.instance, longest, textOf(heartbeat.begin ~= nil), epoch.id, epoch.version }
@@ -127,7 +134,7 @@ local function begin()
     id = heartbeat.begin, since = now, inherited = inherited,
     run = heartbeat.run, replid = heartbeat.replid, canary = heartbeat.canary,
     quiet = true, floorUntil = now + QUIET_MIN, overlapUntil = now, unsure = false, witnessed = false,
-    version = 1, prunedAt = 0, droppedAt = epoch.droppedAt, recalled = '',
+    version = 1, prunedAt = 0, droppedAt = epoch.droppedAt, left = epoch.left, recalled = '',
     scanWanted = inherited, scanAt = 0, cursor = '',
   }
   -- Release 0.2.0 reads these two fields, and must not take an earlier epoch's values for this one's.
@@ -137,7 +144,10 @@ local function begin()
     local left = epoch.droppedAt <= entry.seenAt and entry.seenAt < outdatedBefore and not heartbeat['m:' .. id]
     -- With a seenAt of 0, a member that does not come back is pruned as soon as the quiet period ends.
     local unseen = { longest = entry.longest, seenAt = 0, awaited = true, owner = entry.owner, idle = false }
-    if left then call('HDEL', record, 'm:' .. id) else setMember(id, nil, unseen) end
+    if left then
+      call('HDEL', record, 'm:' .. id)
+      noteLeft(id)
+    else setMember(id, nil, unseen) end
   end
 end
 
@@ -162,6 +172,8 @@ end
 local function join()
   local old = member(heartbeat.instance)
   reply.joined = not old
+  -- It was taken to have left, because it missed the server whose roster the others remember.
+  if not old then epoch.left = string.gsub(epoch.left, ' ' .. heartbeat.instance, '') end
   reply.awaited = epoch.quiet and heartbeat.restored ~= epoch.id
   -- Until the sender has put its leases back, a longer lease that it announced earlier may still be running.
   local longest = math.max(heartbeat.longest + 0, reply.awaited and old and old.longest or 0)
@@ -252,6 +264,7 @@ end
 
 if heartbeat.leaving then
   setMember(heartbeat.instance, member(heartbeat.instance), nil)
+  noteLeft(heartbeat.instance)
   announce(0)
   shareScan()
   return saveEpoch()
@@ -259,6 +272,7 @@ end
 
 epoch.droppedAt = math.max(epoch.droppedAt, heartbeat.droppedAt or 0)
 if heartbeat.begin then begin() end
+if not epoch.inherited or now > epoch.since + LEFT_KEPT then epoch.left = '' end
 if epoch.quiet then
   if heartbeat.coverage then recall() end
   epoch.overlapUntil = math.max(epoch.overlapUntil, epoch.since + heartbeat.overlap)

@@ -28,7 +28,7 @@ function actions.acquire(id, op)
     endsAt(c, math.max(c.deadline, now + op.ttl))
     return c.token
   end
-  if mode == RECOVERED and questionHolders() then return AGAIN end
+  if since and questionHolders() then return AGAIN end
   local left = lock.holding > 0 and math.max(lock.due - now, 1) or op.ttl
   if op.queue then
     if c then return { QUEUED, left } end

@@ -3,11 +3,13 @@ import { HANDOVER_MAX } from '../../../core/time/time-limits.js';
 import { Mode } from './script.js';
 
 export const LOCK_RULES = `
-local READER, HANDOVER_MAX, RECOVERED = 0, ${HANDOVER_MAX}, '${Mode.Recovered}'
+local READER, HANDOVER_MAX = 0, ${HANDOVER_MAX}
 -- How many claims one script call may grant, drop or check beyond those it names, so that it stays short.
 local BUDGET, HOLDERS_QUESTIONED = 96, 8
 
 local budget, unfinished = BUDGET, false
+-- Set only on inherited data. See recoveredMode in script.ts.
+local since, recent, departed = string.match(mode, '^${Mode.Recovered} (%d+) (%d)(.*)')
 
 -- Gives whether the budget allows one more step. What is left undone is reported, and the sender asks for the rest.
 local function spend()
@@ -86,17 +88,9 @@ local function dropEndedLeases()
   if lock.cursor == '' then lock.due = math.max(lock.earliest, now + math.floor(lock.holding / 20)) end
 end
 
--- Whether a snapshot or a replica has brought this claim back after its instance shut down. The roster shows that,
--- where the batch has the server's record as its last key. A holder's instance may also be missing because it was
--- pruned after the grant, and may then be at work still.
+-- Whether a snapshot or a replica has brought this claim back after its instance shut down.
 local function isOrphan(c)
-  if mode ~= RECOVERED or epochId == '' then return false end
-  -- A service with another prefix can reach the same key, and is on a roster of its own.
-  if string.match(channelOf(c), '^.*~locked:') ~= string.match(channel, '^.*~locked:') then return false end
-  local instance = string.match(c.who, '([^|%s]+) ')
-  local since, droppedAt, member = unpack(call('HMGET', KEYS[#KEYS], 'since', 'droppedAt', 'm:' .. instance))
-  if member or not since then return false end
-  return c.deadline == 0 or (droppedAt * 1000 < c.token and c.token < since * 1000)
+  return since and c.token < since * 1000 and string.find(departed, string.match(c.who, '([^|%s]+) '), 1, true)
 end
 
 -- Grants waiters while there is room. With 'thorough' it also drops dead ones from the front of a full lock's queue.
@@ -154,6 +148,10 @@ end
 -- again, and an instance withdraws a grant that it does not know. Orphans go at once. Gives whether there were any.
 local function questionHolders()
   local holding = lock.holding
+  -- A long lease can outlast the time in which every holder is questioned. Its token then shows that it is that old.
+  if recent == '0' and (holding == 0 or (lock.limits[1] and lock or claim(lock.holders[1])).token >= since * 1000) then
+    return false
+  end
   for _, c in ipairs(liveHolders(HOLDERS_QUESTIONED)) do
     if not c.fixed and not c.fixedUntil and isOrphan(c) then drop(c)
     elseif not c.fixed then tellGranted(channelOf(c), c.id, 0, 0) end

@@ -31,7 +31,7 @@ export const Kind = { Queued: 1, Joined: 2, Busy: 3, Adopted: 4, Foreign: -6 } a
 /** What the sender knows of the server's state. Only the first two allow a grant. */
 export const Mode = {
   Open: 'open',
-  /** Open, so soon after a loss of data that holders may be left over from before it. */
+  /** Open, on data from an earlier epoch, whose holders may have ended. `recoveredMode` adds what to look for. */
   Recovered: 'recovered',
   Quiet: 'quiet',
   /** Quiet, and waiting for the sender to put its leases back. */
@@ -39,6 +39,11 @@ export const Mode = {
   /** The sender takes no part in recovery, and only looks or revokes. */
   Looking: 'looking',
 } as const;
+
+/** `since`: when the epoch began. `recent`: that was within two leases. `left`: instances that have shut down. */
+export function recoveredMode(since: number, recent: boolean, left: string): string {
+  return `${Mode.Recovered} ${since} ${Number(recent)}${left}`;
+}
 
 /** What an action can do with a lock in the same call. features/beside-lock.ts says what they mean. */
 export const LockUse = { IfHeld: 'held', ThenRelease: 'release' } as const;
@@ -57,7 +62,7 @@ export const OPEN_BATCH = `
 local HEADER_LENGTH = 8
 -- luacheck: push no unused
 local sentAt, notAfter, checkedUntil, replid, epochId, expires, mode, sender = unpack(ARGV, 1, HEADER_LENGTH)
-local quiet = mode ~= '${Mode.Open}' and mode ~= '${Mode.Recovered}'
+local quiet = mode == '${Mode.Quiet}' or mode == '${Mode.Restoring}' or mode == '${Mode.Looking}'
 expires = expires == '1'
 -- luacheck: pop
 
@@ -83,7 +88,7 @@ end
 
 /** The main loop of the scripts whose actions are a name and some whole numbers, such as `count 1000 5 1`. */
 export const RUN_ACTIONS = `
--- Calls actions[name](key, id, numbers...) for each operation, that has no reply yet, and adds what it gives.
+-- Calls actions[name](key, id, numbers...) for each operation that has no reply yet, and adds what it gives.
 --
 -- An action that ends in '+held' or '+release' also has a lock. The locks and their claims' ids follow the operations'
 -- keys and ids, and the last pair then has its number too. Only a lock's sole claim has a field under its plain id, so
