@@ -60,9 +60,8 @@ function actions.release(id)
   return actions.withdraw(id)
 end
 
--- Redis builds every function anew on each call. A contended lock needs only the three above, so the others are
--- built when one of them is asked for.
-local function defineOtherActions()
+-- Redis builds every function anew on each call, and a contended lock needs only the three above.
+if otherActions then
   function actions.renew(id, op)
     local c = living(id)
     if not c or c.deadline == 0 then

@@ -8,7 +8,7 @@ local READER, HANDOVER_MAX = 0, ${HANDOVER_MAX}
 local BUDGET, HOLDERS_QUESTIONED = 96, 8
 
 local budget, unfinished = BUDGET, false
--- Set only on inherited data. See recoveredMode in script.ts.
+-- Set only on inherited data, like the functions that use them. See recoveredMode in script.ts.
 local since, recent, departed = string.match(mode, '^${Mode.Recovered} (%d+) (%d)(.*)')
 
 -- Gives whether the budget allows one more step. What is left undone is reported, and the sender asks for the rest.
@@ -89,8 +89,8 @@ local function dropEndedLeases()
 end
 
 -- Whether a snapshot or a replica has brought this claim back after its instance shut down.
-local function isOrphan(c)
-  return since and c.token < since * 1000 and string.find(departed, string.match(c.who, '([^|%s]+) '), 1, true)
+local isOrphan = since and function(c)
+  return c.token < since * 1000 and string.find(departed, string.match(c.who, '([^|%s]+) '), 1, true)
 end
 
 -- Grants waiters while there is room. With 'thorough' it also drops dead ones from the front of a full lock's queue.
@@ -100,7 +100,7 @@ local function serveQueue(thorough)
     local p = peerOf(c)
     if (p.alive > now and not admits(c.limit)) or not spend() then return end
     drop(c)
-    if p.alive > now and not isOrphan(c) then
+    if p.alive > now and not (since and isOrphan(c)) then
       -- The lease counts from its instance's last request, as it does for the waiter. So however many waiters have
       -- died, they hold the queue up for no longer than one dead holder would.
       local silence = math.max(now - (p.heardAt or now), 0)
@@ -146,7 +146,7 @@ end
 
 -- A snapshot or a replica may bring back holders that have ended. This tells each holder's instance of its grant
 -- again, and an instance withdraws a grant that it does not know. Orphans go at once. Gives whether there were any.
-local function questionHolders()
+local questionHolders = since and function()
   local holding = lock.holding
   -- A long lease can outlast the time in which every holder is questioned. Its token then shows that it is that old.
   if recent == '0' and (holding == 0 or (lock.limits[1] and lock or claim(lock.holders[1])).token >= since * 1000) then

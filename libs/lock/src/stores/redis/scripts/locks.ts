@@ -43,8 +43,9 @@ try('HDEL', KEYS[1], '~locked:none')
 -- 'floor' is the least token that may be given, and 'given' has the last token of each key. One batch can grant a
 -- key, delete it and grant it again, and the floor then rises so that the second token is greater.
 local floor, given = micros, count > 1 and {}
--- What is left for the general path: the keys in order, and for each key its operations.
-local busyKeys, deferred
+-- What is left for the general path: the keys in order, for each key its operations, and whether any of those is
+-- neither a request for a lock nor its end.
+local busyKeys, deferred, otherActions
 local first = 1
 for at = HEADER_LENGTH + count + 1, #ARGV, 2 do
   local action, last = ARGV[at], ARGV[at + 1] or count
@@ -83,7 +84,9 @@ for at = HEADER_LENGTH + count + 1, #ARGV, 2 do
     if not reply then
       busyKeys, deferred = busyKeys or {}, deferred or {}
       if not deferred[key] then busyKeys[#busyKeys + 1], deferred[key] = key, {} end
-      table.insert(deferred[key], { number = number, action = action, id = id })
+      local other = name ~= 'acquire' and action ~= 'release' and action ~= 'withdraw'
+      table.insert(deferred[key], { number = number, action = action, id = id, other = other })
+      otherActions = otherActions or other
     end
   end
   first = last + 1
@@ -120,8 +123,7 @@ local function perform(name, operations)
       -- However much the batch has spent, every operation can make one hand-over.
       budget, unfinished = math.max(budget, 3), false
       dropEndedLeases()
-      if op.name ~= 'acquire' and op.name ~= 'release' and op.name ~= 'withdraw' then serveQueue(true) end
-      if not actions[op.name] then defineOtherActions() end
+      if operation.other then serveQueue(true) end
       replies[2 + number] = actions[op.name](operation.id, op)
       if unfinished then table.insert(undone, number) end
     elseif op.name == 'acquire' or op.name == 'inspect' then replies[2 + number] = { FOREIGN, call('PTTL', name) }
