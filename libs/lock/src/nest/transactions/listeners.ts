@@ -46,7 +46,9 @@ export function runListener(manager: LockManager | undefined, listen: () => unkn
 async function tellWhenToJoin(result: Promise<unknown>, tell: (joinsFrom: number) => void): Promise<unknown> {
   // By the next turn, the emitter has begun to wait, if it ever does.
   const hasEnded = await Promise.race([Promise.allSettled([result]), setImmediate(false)]);
-  const [, , ...frames] = new Error().stack?.split('\n') ?? [];
+  const [, , ...all] = new Error().stack?.split('\n') ?? [];
+  // Node's own frames show whenever another callback runs in the same turn, and none of them awaits anything.
+  const frames = all.filter((frame) => !frame.includes('node:internal'));
   const callers = frames.filter((frame) => !NESTS_WRAPPER.test(frame));
   // `emit` drops what Nest's wrapper returns, and `emitAsync` gives it to `Promise.all`.
   if (hasEnded || (callers.length === 0 && frames.length > 0)) tell(Infinity);
