@@ -170,11 +170,9 @@ describe.each(stackNames)('with %s', (name) => {
     expect([await retry(), charges]).toEqual(['RESULT_NOT_KEPT', 1]);
   });
 
-  if (name === 'MikroORM') {
+  if (name !== 'pg by hand') {
     it("a subscriber that throws after the commit causes no second run, even with 'rerun'", async () => {
-      const { em } = (db.providers[0] as any).useValue;
-      const afterTransactionCommit = jest.fn().mockImplementationOnce(rollBack);
-      em.getEventManager().registerSubscriber({ afterTransactionCommit });
+      db.subscribe({ afterTransactionCommit: jest.fn().mockImplementationOnce(rollBack) });
       const { pay, retry, debits } = await startPayments([Idempotent(keyOf, rerun)]);
       await failureOf(db.transaction(pay));
       expect([await retry(), await debits()]).toEqual(['charge-1', 1]);

@@ -17,6 +17,8 @@ export interface Stack extends Pick<ModuleMetadata, 'imports' | 'providers'> {
   query(sql: string): Promise<unknown>;
   /** Reads a wallet's balance and writes it back, less one. */
   debit(id: number): Promise<void>;
+  /** Adds one of the ORM's event subscribers to the first data source. */
+  subscribe?(subscriber: object): void;
   close(): Promise<unknown>;
 }
 
@@ -68,6 +70,7 @@ async function typeormTransactional(connection: Connection, options?: object): P
     transaction: (work, nesting = 'joined') => ways[nesting](work) as any,
     query: (sql) => first.query(sql),
     debit: (id) => debitWithTypeOrm(first.manager, id),
+    subscribe: (subscriber) => first.subscribers.push(subscriber),
     close: () => Promise.all([first.destroy(), second.destroy()]),
   };
 }
@@ -99,6 +102,7 @@ async function clsTransactional(connection: Connection): Promise<Stack> {
     transaction: (work, nesting = 'joined') => ways[nesting](work) as any,
     query: (sql) => (host().tx as any).query(sql),
     debit: (id) => debitWithTypeOrm(host().tx as any, id),
+    subscribe: (subscriber) => first.subscribers.push(subscriber),
     close: () => Promise.all([first.destroy(), second.destroy()]),
   };
 }
@@ -138,6 +142,7 @@ async function mikroOrm({ database, ...connection }: Connection) {
     // The write is left to the flush, which MikroORM makes just before it commits.
     debit: async (id: number, options?: object) => void (await read(id, options)).balance--,
     read,
+    subscribe: (subscriber) => first.em.getEventManager().registerSubscriber(subscriber),
     close: () => Promise.all([first.close(), second.close()]),
   };
 }

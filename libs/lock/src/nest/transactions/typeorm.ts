@@ -4,6 +4,7 @@ import type { EventEmitter } from 'node:events';
 import type { LockManager } from '../../core/lock-manager.js';
 import { Transaction } from '../../core/transactions/transaction.js';
 import { typeormTransactionalStorage } from '../optional.cjs';
+import { type EntityManager, onOutcome, type QueryEvent, subscribe } from './typeorm-outcome.js';
 
 const HOOKS = '@transactional/hook';
 const MANAGER = '@transactional/data-source/';
@@ -18,11 +19,6 @@ interface Store {
 
 interface Storage {
   readonly driver?: { readonly store?: Store | null };
-}
-
-interface EntityManager {
-  readonly connection: { readonly subscribers: object[] };
-  readonly queryRunner?: { readonly isTransactionActive: boolean; readonly isReleased: boolean };
 }
 
 const transactions = new WeakMap<EntityManager, Transaction>();
@@ -44,7 +40,7 @@ export function watchTypeorm(manager: LockManager): void {
 function commitGuard(manager: LockManager): object {
   const committing = new WeakSet<Transaction>();
   return {
-    beforeQuery(event: { query: string; manager: EntityManager }): unknown {
+    beforeQuery(event: QueryEvent): unknown {
       const own = transactions.get(event.manager);
       if (own && event.query === 'COMMIT') committing.add(own);
       const around = manager.heldLocks().flatMap(({ keptBy }) => keptBy);
@@ -74,8 +70,7 @@ function openTransactions(layers: Layer[], subscriber: object): Transaction[] {
       if (!open.has(transaction)) transaction.separate = sources.has(name);
       open.add(transaction);
       sources.add(name);
-      const { subscribers } = entityManager.connection;
-      if (!subscribers.includes(subscriber)) subscribers.push(subscriber);
+      subscribe(entityManager, subscriber);
     }
   }
   return [...open];
@@ -92,8 +87,10 @@ function transactionOf(entityManager: EntityManager, hooks: EventEmitter): Trans
   const known = transactions.get(entityManager);
   if (known) return known;
   const transaction = new Transaction();
-  hooks.once('commit', () => void transaction.end('committed'));
-  hooks.once('rollback', () => void transaction.end('failed'));
+  onOutcome(entityManager, (outcome) => transaction.end(outcome));
+  // The hooks also fire where no statement tells. Ours go first, since one that throws stops those behind it.
+  hooks.prependOnceListener('commit', () => void transaction.end('committed'));
+  hooks.prependOnceListener('rollback', () => void transaction.end('failed'));
   transactions.set(entityManager, transaction);
   return transaction;
 }
