@@ -4,9 +4,9 @@ import { CommandHandler, CqrsModule, EventBus, EventsHandler, ofType, Saga } fro
 import { EventEmitter2, EventEmitterModule, OnEvent } from '@nestjs/event-emitter';
 import { Locked } from 'nestjs-locked';
 import { map, Observable } from 'rxjs';
-import { eventually, gate, logged } from '../nest/harness';
+import { eventually, failureOf, gate, logged } from '../nest/harness';
 import { WAIT_AT_COMMIT } from './support/database';
-import { stackNames, useServers } from './support/harness';
+import { rollBack, stackNames, useServers } from './support/harness';
 
 const { servers, useStack } = useServers();
 
@@ -113,6 +113,30 @@ describe.each(stackNames)('with %s', (name) => {
       });
       expect([await debits(), logged(/without waiting/)]).toEqual([2, []]);
     });
+  });
+
+  it('each of two listeners of one event waits for the commit', async () => {
+    const { locks, events, id, key, debits, charge } = await startListeners(separately);
+    await db.transaction(async () => {
+      await locks.withLock(key, () => db.debit(id));
+      events.emit('has a transaction', aWhile);
+      events.emit('has the lock', id);
+      events.emit('has the lock', id);
+      await aWhile();
+      expect(charge).not.toHaveBeenCalled();
+    });
+    await eventually(async () => expect(await debits()).toBe(3));
+  });
+
+  it('a listener that nobody can await runs after a rollback too', async () => {
+    const { locks, events, id, key, charge } = await startListeners(separately);
+    const debit = async () => {
+      await locks.withLock(key, () => {});
+      events.emit('has the lock', id);
+      await aWhile().then(rollBack);
+    };
+    await failureOf(db.transaction(debit));
+    await eventually(() => expect(charge).toHaveBeenCalledTimes(1));
   });
 
   it("a listener's reentrant call waits for the commit of a transaction inside its emitter's lock", async () => {

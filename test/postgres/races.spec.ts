@@ -1,9 +1,10 @@
 // Calls that share a transaction's async context, but not its connection or its lifetime.
-import { LockBusyError, ResultNotKeptError } from 'nestjs-locked';
-import { failureOf, gate } from '../nest/harness';
+import { LockBusyError, LockService, LockUnavailableError, ResultNotKeptError } from 'nestjs-locked';
+import { eventually, failureOf, gate } from '../nest/harness';
+import { WAIT_NOW } from './support/database';
 import { rollBack, stackNames, useServers } from './support/harness';
 
-const { useStack } = useServers();
+const { servers, useStack } = useServers();
 const packages = stackNames.filter((name) => name !== 'pg by hand');
 
 describe.each(stackNames)('with %s', (name) => {
@@ -24,7 +25,75 @@ describe.each(stackNames)('with %s', (name) => {
     expect(work).toHaveBeenCalledTimes(1);
   });
 
+  describe('a call that is waiting when its transaction is rolled back', () => {
+    /** Rolls a transaction back while `call` waits for `key`, and only then frees that key. */
+    async function rollBackBeside(locks: LockService, key: string, call: () => Promise<unknown>) {
+      const holder = await locks.acquire(key);
+      const queued = () => eventually(async () => expect((await locks.inspect(key)).waiting).toBe(1));
+      let waiting: Promise<unknown>;
+      await failureOf(db.transaction(() => Promise.all([(waiting = call()), queued().then(rollBack)])));
+      await holder.release();
+      return waiting.catch((error) => error);
+    }
+
+    it.each([
+      ['a writer', {}],
+      ['a call with a limit', { limit: 2 }],
+    ])('does not run if it is %s', async (_, options) => {
+      const { locks, id, key, debits } = await start();
+      const debit = () => locks.withLock(key, () => db.transaction(() => db.debit(id)), options);
+      expect(await rollBackBeside(locks, key, debit)).toBeInstanceOf(LockUnavailableError);
+      expect(await debits()).toBe(0);
+    });
+
+    it('runs with untilCommit: false', async () => {
+      const { locks, key } = await start();
+      const call = () => locks.withLock(key, () => 'ran', { untilCommit: false });
+      expect(await rollBackBeside(locks, key, call)).toBe('ran');
+    });
+
+    it('does not run if it is a duplicate whose first call then fails', async () => {
+      const { locks, key } = await start();
+      const [working, mayFail] = [gate(), gate()];
+      const first = failureOf(locks.idempotent(key, () => (working.open(), mayFail.then(rollBack))));
+      await working;
+      let duplicate: Promise<unknown>;
+      await failureOf(
+        db.transaction(() => Promise.all([(duplicate = locks.idempotent(key, () => 'ran')), rollBack()])),
+      );
+      await locks.inspect(key);
+      mayFail.open();
+      await first;
+      expect(await failureOf(duplicate)).toBeInstanceOf(LockUnavailableError);
+    });
+  });
+
   if (!packages.includes(name)) return;
+
+  it('a call that gets its lock while the ROLLBACK is on its way does not run', async () => {
+    const { locks, key } = await start();
+    const holder = await locks.acquire(key);
+    const work = jest.fn();
+    let transaction: Promise<unknown>;
+    await servers.database.withBarrier(async (reached) => {
+      let waiting: Promise<unknown>;
+      const failed = gate();
+      transaction = failureOf(
+        db.transaction(async () => {
+          waiting = locks.withLock(key, work).catch((error) => error);
+          // The ROLLBACK queues behind this statement.
+          db.query(WAIT_NOW).catch(() => {});
+          await reached(1).finally(failed.open);
+          await rollBack();
+        }),
+      );
+      await failed;
+      await holder.release();
+      expect(await waiting).toBeInstanceOf(LockUnavailableError);
+    });
+    await transaction;
+    expect(work).not.toHaveBeenCalled();
+  });
 
   it('a REQUIRES_NEW transaction gets no pending result, on which it could commit before a rollback', async () => {
     const { locks, key } = await start();

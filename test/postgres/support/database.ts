@@ -15,6 +15,8 @@ const SCHEMA = `
 export const FAIL_AT_COMMIT = 'INSERT INTO unique_at_commit VALUES (1), (1)';
 /** It succeeds, and the transaction's COMMIT then waits at the barrier. */
 export const WAIT_AT_COMMIT = 'INSERT INTO slow_at_commit VALUES (1)';
+/** It waits at the barrier itself. */
+export const WAIT_NOW = 'SELECT pg_advisory_xact_lock_shared(1)';
 
 export const OPENING_BALANCE = 1000;
 
