@@ -2,7 +2,7 @@
 import { startProxy } from '../../support/network/proxy';
 import { synced } from '../../support/servers';
 import { keptOut, newsSpread } from '../../recovery/losses';
-import { PATIENT, scenario, until, World } from '../harness';
+import { outcome, PATIENT, scenario, until, World } from '../harness';
 
 /** A and B use a primary at one address. `depose` promotes its replica, and `move` gives a service on that one. */
 async function behindAddress(world: World, { rights = '&*', ...defaults }: any = {}) {
@@ -116,3 +116,31 @@ scenario('results that were flushed are not put back, then or later', ['replicat
   await depose();
   expect(await (await move()).idempotent('later', () => 'second')).toBe('second');
 });
+
+scenario(
+  'a runner that lost its lock does not replace a result that was put back',
+  ['replicated'],
+  async (world) => {
+    const { a, b, primary, replica, depose, move } = await behindAddress(world);
+    const route = world.own(await startProxy(primary));
+    const slow = await world.service({ lockOptions: { redis: route.url } });
+    let finish: (value: string) => void;
+    const staleRun = outcome(slow.idempotent('pay', () => new Promise((resolve) => (finish = resolve))));
+    await until(() => finish, 'the work to start');
+    route.refuse();
+    route.cut();
+    await depose();
+    expect(await a.idempotent('pay', () => 'given', { wait: PATIENT })).toBe('given');
+    expect(await b.idempotent('pay', () => 'never')).toBe('given');
+    await newsSpread();
+    finish('stale');
+    expect(await staleRun).toBe('LOCK_LOST');
+
+    const moved = move();
+    await until(() => replica.client.exists('lock:~locked:result:pay'), 'the result to be put back');
+    route.target = replica.port;
+    route.heal();
+
+    expect(await (await moved).idempotent('pay', () => 'never', { wait: PATIENT })).toBe('given');
+  },
+);
