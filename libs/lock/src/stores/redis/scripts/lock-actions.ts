@@ -83,6 +83,7 @@ if otherActions then
     if not quiet and allows(lock.holding) then c.putBack = false end
     if sentAt >= c.stamp then c.stamp, c.who, c.note = sentAt, sender, op.note
     elseif op.name == 'extend' then return OK end
+    c.ttl = op.ttl
     endsAt(c, op.name == 'renew' and math.max(c.deadline, now + op.ttl) or now + op.ttl)
     return OK
   end

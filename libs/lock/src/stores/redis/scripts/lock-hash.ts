@@ -29,6 +29,7 @@ const CLAIM_FIELDS = {
   deadline: 0,
   token: 0,
   limit: 0,
+  /** A holder's deadline less this is when its lease was last set. */
   ttl: 0,
   fixed: false,
   forced: false,

@@ -88,9 +88,14 @@ local function dropEndedLeases()
   if lock.cursor == '' then lock.due = math.max(lock.earliest, now + math.floor(lock.holding / 20)) end
 end
 
+-- Whether nothing has shown this claim to be alive in this epoch: neither a grant nor a renewal.
+local isInherited = since and function(c)
+  return c.token < since * 1000 and c.deadline < since + c.ttl
+end
+
 -- Whether a snapshot or a replica has brought this claim back after its instance shut down.
 local isOrphan = since and function(c)
-  return c.token < since * 1000 and string.find(departed, string.match(c.who, '([^|%s]+) '), 1, true)
+  return isInherited(c) and string.find(departed, string.match(c.who, '([^|%s]+) '), 1, true)
 end
 
 -- Grants waiters while there is room. With 'thorough' it also drops dead ones from the front of a full lock's queue.
@@ -154,7 +159,7 @@ local questionHolders = since and function()
   end
   for _, c in ipairs(liveHolders(HOLDERS_QUESTIONED)) do
     if not c.fixed and not c.fixedUntil and isOrphan(c) then drop(c)
-    elseif not c.fixed then tellGranted(channelOf(c), c.id, 0, 0) end
+    elseif not c.fixed and (recent == '1' or isInherited(c)) then tellGranted(channelOf(c), c.id, 0, 0) end
   end
   return lock.holding < holding
 end

@@ -74,7 +74,9 @@ for at = HEADER_LENGTH + count + 1, #ARGV, 2 do
         if deadline > now and sentAt >= lastStamp then
           deadline = name == 'renew' and math.max(deadline, now + ttl) or now + ttl
           local head = struct.pack(SOLO, form, deadline, token, sentAt)
-          call('HSET', key, id, head .. string.sub(stored, SOLO_TEXT))
+          local text = string.sub(stored, SOLO_TEXT)
+          if name == 'extend' then text = string.gsub(text, '^%d+', ttl) end
+          call('HSET', key, id, head .. text)
           if expires then call('PEXPIRE', key, deadline - now) else call('PERSIST', key) end
           reply = OK
         end
