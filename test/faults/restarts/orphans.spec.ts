@@ -99,3 +99,19 @@ scenario('an extended lease that a snapshot brings back blocks no key', ['single
 
   expect([await attempt(b, world.key), await attempt(b, contended.lock.key)]).toEqual(['ran', 'ran']);
 });
+
+scenario('a hundred short-lived instances do not hide an orphan', ['single'], async (world) => {
+  const server = await withoutFailover(world);
+  const { a, b } = await world.pair(server, { ttl: '10m' });
+  const holder = await hold(a, world.key);
+  await server.client.save();
+  await holder.finish();
+  await server.restart({ snapshot: true });
+  await world.granting(a);
+  await a.close();
+
+  for (let count = 0; count < 100; count++) await (await world.service(server)).close();
+  await newsSpread();
+
+  expect(await attempt(b, world.key)).toBe('ran');
+});

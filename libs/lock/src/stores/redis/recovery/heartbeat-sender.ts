@@ -60,6 +60,7 @@ interface Findings extends Pick<ServerState, 'info' | 'sameServer'> {
 /** Sends one heartbeat at a time. If the server has lost data, that heartbeat begins a new epoch. */
 export class HeartbeatSender {
   private lastSent = -Infinity;
+  private metLoss = false;
 
   constructor(
     private readonly context: Context,
@@ -104,6 +105,7 @@ export class HeartbeatSender {
       channel,
       expected: last.epoch.id,
       leaving: true,
+      metLoss: this.metLoss,
       scannedTo,
     });
   }
@@ -215,6 +217,7 @@ export class HeartbeatSender {
     idleness.update(reply);
     // An instance sends its memory exactly when it comes from another epoch.
     const changed = heartbeat.coverage !== undefined;
+    this.metLoss ||= changed;
     const keysDeleted = changed ? sameServer && !reply.epoch.inherited : last?.keysDeleted === true;
     return {
       ...reply,

@@ -92,6 +92,8 @@ export interface Heartbeat extends Partial<Memory>, Partial<ServerIdentity> {
   /** On Cluster, a digest of the server's slots. */
   slots?: string;
   leaving?: boolean;
+  /** With `leaving`: the sender has been in an earlier epoch, so inherited data may have its claims. */
+  metLoss?: boolean;
   /** The sender would take a turn at the scan for leftovers. */
   scans: boolean;
   /** Where its last turn ended: a cursor, or 'end'. */

@@ -264,7 +264,7 @@ end
 
 if heartbeat.leaving then
   setMember(heartbeat.instance, member(heartbeat.instance), nil)
-  noteLeft(heartbeat.instance)
+  if heartbeat.metLoss then noteLeft(heartbeat.instance) end
   announce(0)
   shareScan()
   return saveEpoch()
