@@ -2,7 +2,7 @@
 import { renameSync } from 'node:fs';
 import { join } from 'node:path';
 import { newsSpread, restart, withoutFailover } from '../../recovery/losses';
-import { attempt, hold, Kind, scenario, until, World } from '../harness';
+import { attempt, hold, Kind, PATIENT, scenario, until, World } from '../harness';
 
 const KINDS: Kind[] = ['single', 'cluster'];
 
@@ -44,6 +44,8 @@ scenario(
     const topology = await withoutFailover(world);
     const { a, b } = await world.pair(topology, { ttl: '30s' });
     await restartWithData(world, topology);
+    await world.granting(a);
+    await newsSpread();
     // A lock that is handed over starts with a lease that is shorter than its `ttl`.
     const first = await hold(b, world.key);
     const next = hold(a, world.key);
@@ -58,30 +60,41 @@ scenario(
   },
 );
 
-scenario('a holder that was taken to have left keeps its lock once it is back', ['single'], async (world) => {
-  const server = await withoutFailover(world);
-  const { a, b, routeA } = await world.pair(server, { ttl: '10m' });
-  const holder = await hold(a, world.key);
-  await b.close();
-  await server.client.save();
-  const [snapshot, backup] = ['dump.rdb', 'backup.rdb'].map((name) => join(server.dir, name));
-  renameSync(snapshot, backup);
+scenario(
+  'a holder that was taken to have left keeps its lock and turn once back',
+  ['single'],
+  async (world) => {
+    const server = await withoutFailover(world);
+    const { a, b, routeA } = await world.pair(server, { ttl: '10m' });
+    const holder = await hold(a, world.key);
+    await b.close();
+    await server.client.save();
+    const [snapshot, backup] = ['dump.rdb', 'backup.rdb'].map((name) => join(server.dir, name));
+    renameSync(snapshot, backup);
 
-  // Redis starts without its data and is then restored. A misses both, so the newcomer never hears of it.
-  routeA.refuse();
-  await server.restart();
-  const newcomer = await world.service(server);
-  await world.granting(newcomer);
-  renameSync(backup, snapshot);
-  await server.restart({ snapshot: true });
-  await world.granting(newcomer);
-  routeA.heal();
-  await world.granting(a);
-  await newsSpread();
+    // Redis starts without its data and is then restored. A misses both, so the newcomer never hears of it.
+    routeA.refuse();
+    await server.restart();
+    const newcomer = await world.service(server);
+    await world.granting(newcomer);
+    renameSync(backup, snapshot);
+    await server.restart({ snapshot: true });
+    await world.granting(newcomer);
+    routeA.heal();
+    await world.granting(a);
+    await newsSpread();
 
-  expect(await attempt(newcomer, world.key)).toBe('LOCK_BUSY');
-  expect(await holder.finish()).toBe('done');
-});
+    expect(await attempt(newcomer, world.key)).toBe('LOCK_BUSY');
+    const order: string[] = [];
+    const first = a.withLock(world.key, () => order.push('A'), { wait: PATIENT });
+    await world.queued(newcomer);
+    const second = newcomer.withLock(world.key, () => order.push('newcomer'), { wait: PATIENT });
+    await world.queued(newcomer, 2);
+    expect(await holder.finish()).toBe('done');
+    await Promise.all([first, second]);
+    expect(order).toEqual(['A', 'newcomer']);
+  },
+);
 
 scenario('an extended lease that a snapshot brings back blocks no key', ['single'], async (world) => {
   const server = await withoutFailover(world);
