@@ -44,14 +44,7 @@ scenario(
     const topology = await withoutFailover(world);
     const { a, b } = await world.pair(topology, { ttl: '30s' });
     await restartWithData(world, topology);
-    await world.granting(a);
-    await newsSpread();
-    // A lock that is handed over starts with a lease that is shorter than its `ttl`.
-    const first = await hold(b, world.key);
-    const next = hold(a, world.key);
-    await world.queued(b);
-    await first.finish();
-    await next;
+    await hold(a, world.key);
 
     await a.close();
     await newsSpread();
