@@ -73,6 +73,36 @@ scenario(
   },
 );
 
+scenario('a result that only the former primary has forgotten stays gone', ['replicated'], async (world) => {
+  const { a, b, primary, depose, move } = await behindAddress(world);
+  const large = 'x'.repeat(200_000);
+  for (const key of ['gone', 'again', 'large']) await a.idempotent(key, () => 'forgotten');
+  await depose();
+  // As the command line does, it leaves before the failover is noticed.
+  const operator = await world.service(primary);
+  for (const key of ['gone', 'again', 'large']) await operator.forgetResult(key);
+  await operator.close();
+  await b.idempotent('again', () => 'second');
+  await b.idempotent('large', () => large);
+  await newsSpread();
+
+  const locks = await move();
+
+  const duplicate = (key: string) => locks.idempotent(key, () => 'new', { wait: PATIENT });
+  expect([await duplicate('gone'), await duplicate('again')]).toEqual(['new', 'second']);
+  expect((await duplicate('large')) === large).toBe(true);
+});
+
+scenario('the run that follows a forgotten one is put back', ['replicated'], async (world) => {
+  const { a, b, depose, move } = await behindAddress(world);
+  await a.idempotent('pay', () => 'forgotten');
+  await b.forgetResult('pay');
+  await depose();
+  await b.idempotent('pay', () => 'second');
+
+  expect(await (await move()).idempotent('pay', () => 'third')).toBe('second');
+});
+
 scenario('new work does not wait until every result has been put back', ['replicated'], async (world) => {
   const { a, address, replica, depose, move } = await behindAddress(world, { ttl: '10s' });
   await depose();

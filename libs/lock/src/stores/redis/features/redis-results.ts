@@ -6,7 +6,7 @@ import { OUT_OF_TOUCH } from '../../../core/time/time-limits.js';
 import { BATCH_BYTES } from '../batching/lanes.js';
 import type { Context, Operation, Outcome } from '../batching/operation.js';
 import { putBack } from '../recovery/put-back.js';
-import { RESULTS, SHORT_READ, TRACE_KEPT } from '../scripts/results.js';
+import { RESULTS, Saver, SHORT_READ, TRACE_KEPT } from '../scripts/results.js';
 import { Code } from '../scripts/script.js';
 import { onlyIfHeld, thenRelease } from './beside-lock.js';
 import { type RecentResult, RecentResults } from './recent-results.js';
@@ -28,6 +28,8 @@ type Beginning = [text: string, length: number];
 /** Remembered results in Redis. */
 export class RedisResults implements ResultStore {
   private readonly recent = new RecentResults();
+  /** The runs whose results have been forgotten lately, under `<run id> <key>`. They have no text. */
+  private readonly forgotten = new RecentResults();
   private reading = 0;
   /** The large results that are being fetched, by run and key. */
   private readonly downloads = new Map<string, Reply<Answer<StoredResult>>>();
@@ -69,7 +71,7 @@ export class RedisResults implements ResultStore {
     // Before it is sent, since the failover may be noticed before the old primary's answer is read.
     if (!stale && this.replicaCheckOf(name)?.mayFailOver)
       this.recent.add({ key, id: given.id, text, keep, savedAt: now() });
-    const saved = await this.write(key, text, { keep, stale }, releases);
+    const saved = await this.write(key, text, { keep, saver: stale ? Saver.Stale : Saver.Holder }, releases);
     if (saved.status !== 'ok') return saved;
     // It has been forgotten since an earlier save, so no replica needs it.
     if (saved.value === Code.Gone) {
@@ -85,25 +87,36 @@ export class RedisResults implements ResultStore {
     return { ...saved, value: { result: kept.value, replicated } };
   }
 
-  /** After a loss of data, saves the recent results again. They are provisional, since their locks have been released. */
+  /** After a loss of data, forgets again what was forgotten lately, and then saves the recent results again. */
   async restore(flushed: boolean, wanted: () => boolean): Promise<void> {
     // Test suites flush Redis in order to run their work again.
-    if (flushed) this.recent.clear();
-    const restoreOne = ({ key, id, text, keep, savedAt }: RecentResult): Promise<unknown> => {
+    if (flushed) for (const each of [this.recent, this.forgotten]) each.clear();
+    const forgetting = new Map<string, Promise<unknown>>();
+    for (const { key: name, id } of this.forgotten.newestFirst()) {
+      const key = name.slice(id.length + 1);
+      const part = { action: 'forgetAgain', id, keepFor: TRACE_KEPT, bytes: 0, bulk: true };
+      const done = putBack(
+        () => wanted() && this.forgotten.has(name, id),
+        () => this.submit(key, part),
+      );
+      forgetting.set(key, Promise.all([forgetting.get(key), done]));
+    }
+    const saveAgain = async ({ key, id, text, keep, savedAt }: RecentResult): Promise<unknown> => {
       const timeLeft = (): number => Math.ceil(savedAt + keep - now());
+      // An earlier run's result would stand in its way.
+      await forgetting.get(key);
       return putBack(
         () => wanted() && this.recent.has(key, id) && timeLeft() > 0,
-        () => this.write(key, text, { keep: Math.max(timeLeft(), 1), stale: true, bulk: true }),
+        () => this.write(key, text, { keep: Math.max(timeLeft(), 1), saver: Saver.PutBack }),
       );
     };
-    await Promise.all(this.recent.newestFirst().map(restoreOne));
+    await Promise.all([...forgetting.values(), ...this.recent.newestFirst().map(saveAgain)]);
   }
 
-  /** Takes the announcement that a result has been forgotten, which must then not be put back. */
+  /** Takes an announcement from the channel of forgotten results. */
   hearForgotten(message: string): void {
     const id = runOf(message);
-    const key = message.slice(`${id} ${this.context.names.result('')}`.length);
-    if (this.recent.has(key, id)) this.recent.delete(key);
+    this.noteForgotten(message.slice(`${id} ${this.context.names.result('')}`.length), id);
   }
 
   savesAtOnce(key: string, result: StoredResult): boolean {
@@ -123,7 +136,10 @@ export class RedisResults implements ResultStore {
     this.recent.delete(key);
     const channel = this.context.names.forgottenChannel;
     const found = await this.submit(key, { action: 'forget', id: channel, expiresAt, keepFor: TRACE_KEPT });
-    return found.status === 'ok' ? answer(found.value === Code.Ok) : found;
+    if (found.status !== 'ok') return found;
+    // Without channels, nobody else hears of it.
+    if (found.value !== Code.Gone) this.noteForgotten(key, (found.value as [string])[0]);
+    return answer(found.value !== Code.Gone);
   }
 
   async *keys(prefix: string): AsyncIterable<string> {
@@ -135,6 +151,11 @@ export class RedisResults implements ResultStore {
   /** When the large results that a call on this key is waiting for, or is queued behind, last made progress. */
   progressAt(key: string): number {
     return this.transfers.has(key) ? this.pieceArrivedAt : -Infinity;
+  }
+
+  private noteForgotten(key: string, id: string): void {
+    if (this.recent.has(key, id)) this.recent.delete(key);
+    this.forgotten.add({ key: `${id} ${key}`, id, text: '', keep: 0, savedAt: now() });
   }
 
   /**
@@ -176,7 +197,7 @@ export class RedisResults implements ResultStore {
 
   private async upload(key: string, text: string, terms: SaveTerms): Reply<Answer<Outcome>> {
     const piece = (offset: number, bytes: number): Part => ({
-      action: `savePiece ${terms.keep} ${Number(terms.stale)} ${offset} ${text.length}`,
+      action: `savePiece ${terms.keep} ${terms.saver} ${offset} ${text.length}`,
       id: `${runOf(text)} ${text.slice(offset, offset + bytes)}`,
       keepFor: offset + bytes < text.length ? OUT_OF_TOUCH : terms.keep,
     });
@@ -194,10 +215,12 @@ export class RedisResults implements ResultStore {
   private saveWhole(
     key: string,
     text: string,
-    { keep, stale, bulk = text.length > PIECE }: SaveTerms,
+    { keep, saver }: SaveTerms,
     releases?: Claim,
   ): Reply<LastWrite<Outcome>> {
-    const action = `save ${keep} ${Number(stale)}`;
+    const action = `save ${keep} ${saver}`;
+    // No caller waits for a result that is put back, so it goes behind everything else.
+    const bulk = saver === Saver.PutBack || text.length > PIECE;
     const operation = this.operation(key, { action, id: text, keepFor: keep, bytes: text.length, bulk });
     return this.context.submit(thenRelease(operation, this.context.names, releases));
   }
@@ -247,9 +270,8 @@ type Part = Omit<Operation, 'script' | 'key' | 'decode'>;
 
 interface SaveTerms {
   readonly keep: number;
-  readonly stale: boolean;
-  /** No caller waits for it, so it goes behind everything else. */
-  readonly bulk?: boolean;
+  /** One of `Saver`. */
+  readonly saver: number;
 }
 
 function runOf(text: string): string {

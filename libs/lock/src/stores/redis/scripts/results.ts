@@ -7,6 +7,9 @@ export const SHORT_READ = 4096;
 /** How long a forgotten result's trace is kept: until the last save with its body has been queued, and is late. */
 export const TRACE_KEPT = RESAVE_FOR + 2 * DEFAULT_WAIT;
 
+/** Who saves a result: a runner under its lock, one that has lost its lock, or one that puts back what Redis has lost. */
+export const Saver = { Holder: 0, Stale: 1, PutBack: 2 } as const;
+
 /** Runs a batch of operations on remembered results. */
 export const RESULTS = script(`${OPEN_BATCH}${RUN_ACTIONS}
 -- A result is a string: the time at which it ends, a mark that says whether it is final or provisional, and its text,
@@ -21,22 +24,24 @@ export const RESULTS = script(`${OPEN_BATCH}${RUN_ACTIONS}
 --   readBeforeRun most     the same, but makes a provisional result final. Without a final one it fails in a quiet
 --                          period, and without any while Redis is full
 --   readPiece offset most  gives { that part of the text }, or NONE unless the result is of the run with this id
---   save keep stale        stores the operation's id as the text, provisionally if 'stale' is 1, and gives OK. An earlier
---                          result stays, and its beginning is given, except that a final one replaces a provisional one,
---                          and so in a quiet period does a provisional one that ends later.
+--   save keep saver        stores the operation's id as the text, and gives OK. It is provisional unless a Saver's lock,
+--                          or a quiet period, shows that no other run is under way. An earlier result stays, and its
+--                          beginning is given, except that a final one replaces a provisional one.
 --                          Gives NONE, and stores nothing, if a trace stands in its way
---   savePiece keep stale offset length
+--   savePiece keep saver offset length
 --                          the same for one part of a text of that length. The id is the run's, a space, and the part.
 --                          Gives SAVE_WHOLE if pieces cannot be used, or NONE if the earlier ones are no longer there
 --   inspect most           gives any result's { first 'most' bytes, length, time left }, or NONE
---   forget                 replaces a result by its trace and gives OK, or gives NONE. It publishes the run's id and
---                          the key on the channel that the operation's id names
+--   forget                 replaces a result by its trace and gives { its run's id }, or gives NONE. It publishes that
+--                          id and the key on the channel that the operation's id names
+--   forgetAgain            puts back the trace of the run with this id, unless the key has anything but its result
 --   expire                 deletes the key if it has ended, and gives how long it is still needed
 local OK, NONE, QUIET, SAVE_WHOLE = ${Code.Ok}, ${Code.Gone}, ${Code.Quiet}, ${Code.Contended}
 local FINAL, PROVISIONAL, UNFINISHED = ' ', '?', '!'
 local SHORT_READ, UNFINISHED_KEPT, TRACE_KEPT = ${SHORT_READ}, ${OUT_OF_TOUCH}, ${TRACE_KEPT}
 
 local HEAD_MAX, LOOKING = '127', '${Mode.Looking}'
+local HOLDER, STALE, PUT_BACK = ${Saver.Holder}, ${Saver.Stale}, ${Saver.PutBack}
 
 local call, actions = redis.call, {}
 
@@ -110,24 +115,27 @@ function actions.readPiece(key, runId, offset, most)
   return { call('GETRANGE', key, start + offset, start + offset + most - 1) }
 end
 
+local function isStale(saver)
+  return saver == STALE or saver == PUT_BACK and not quiet
+end
+
 -- Gives the reply to a save that must store nothing, or else nothing and the mark of the result that it replaces.
-local function obstacle(key, text, keep, stale)
+local function obstacle(key, text, stale)
   local head = headAt(key)
-  local mark, start, left = resultIn(head)
-  -- Where PUBLISH is refused, a forgotten result is put back beside the next run's. That one ends later, and must win.
-  local replaces = stale == 0 or quiet and mark and keep > left
-  if mark == FINAL or mark == PROVISIONAL and not replaces then return beginning(key, start, SHORT_READ) end
+  local mark, start = resultIn(head)
+  if mark == FINAL or mark == PROVISIONAL and stale then return beginning(key, start, SHORT_READ) end
   local _, forgotten = traceIn(head)
-  if forgotten and (stale == 1 or string.sub(text, 1, #forgotten) == forgotten) then return NONE end
+  if forgotten and (stale or string.sub(text, 1, #forgotten) == forgotten) then return NONE end
   return nil, mark
 end
 
 local function headOf(keep, stale)
-  return string.format('%.0f', now + keep) .. (stale == 1 and PROVISIONAL or FINAL)
+  return string.format('%.0f', now + keep) .. (stale and PROVISIONAL or FINAL)
 end
 
-function actions.save(key, text, keep, stale)
-  local reply = obstacle(key, text, keep, stale)
+function actions.save(key, text, keep, saver)
+  local stale = isStale(saver)
+  local reply = obstacle(key, text, stale)
   if reply then return reply end
   insistOnRoom(key)
   call('SET', key, headOf(keep, stale) .. text)
@@ -135,16 +143,17 @@ function actions.save(key, text, keep, stale)
   return OK
 end
 
-function actions.savePiece(key, id, keep, stale, offset, length)
+function actions.savePiece(key, id, keep, saver, offset, length)
+  local stale = isStale(saver)
   local run, piece = string.match(id, '^(%S+ )(.*)')
   local head = headOf(keep, stale)
   local function unfinishedHead(saved) return string.format('%0' .. #head - 1 .. 'd', saved) .. UNFINISHED end
   if offset == 0 then
-    local reply, mark = obstacle(key, run, keep, stale)
+    local reply, mark = obstacle(key, run, stale)
     if reply then return reply end
     -- A provisional result must stay until its replacement is complete. And a runner that has lost its lock does not
     -- start over another's pieces, or the two could keep undoing each other's.
-    if mark or stale == 1 and call('EXISTS', key) == 1 and not hasAt(key, #head, run) then return SAVE_WHOLE end
+    if mark or saver ~= HOLDER and call('EXISTS', key) == 1 and not hasAt(key, #head, run) then return SAVE_WHOLE end
     insistOnRoom(key)
     -- Made at its full length, since Redis gives a string that grows up to twice the memory that it needs.
     call('DEL', key)
@@ -165,16 +174,30 @@ function actions.inspect(key, _, most)
   return { text, length, left }
 end
 
-function actions.forget(key, channel)
+-- Gives the id of the run whose result the key has, or nothing.
+local function runAt(key)
   local head = headAt(key)
   local mark, start = resultIn(head)
-  if not mark then return quiet and mode ~= LOOKING and QUIET or NONE end
+  return mark and string.match(head, '^%S+', start + 1)
+end
+
+local function leaveTrace(key, run)
   insistOnRoom(key)
-  local run = string.match(head, '^%S+ ', start + 1)
-  call('SET', key, string.format('0-%.0f ', now + TRACE_KEPT) .. run)
+  call('SET', key, string.format('0-%.0f %s ', now + TRACE_KEPT, run))
   if expires then call('PEXPIRE', key, TRACE_KEPT) end
-  -- A failover may lose the trace, and the instance that ran the work would then put its result back.
-  redis.pcall('PUBLISH', channel, run .. key)
+end
+
+function actions.forget(key, channel)
+  local run = runAt(key)
+  if not run then return quiet and mode ~= LOOKING and QUIET or NONE end
+  leaveTrace(key, run)
+  -- A failover may lose the trace, so every instance keeps it for a while, to put it back.
+  redis.pcall('PUBLISH', channel, run .. ' ' .. key)
+  return { run }
+end
+
+function actions.forgetAgain(key, run)
+  if runAt(key) == run or call('EXISTS', key) == 0 then leaveTrace(key, run) end
   return OK
 end
 
