@@ -51,6 +51,33 @@ scenario('a replica in full sync is not waited for', ['replicated', 'sentinel', 
 });
 
 scenario(
+  'a replica that has stopped answering is not waited for, but the lock stays',
+  ['replicated'],
+  async (world) => {
+    const { primary, replica } = await start(world);
+    await primary.client.set('data', '');
+    await primary.client.wait(1, 0);
+    replica.pause();
+    const lag = async () => Number(/lag=(\d+)/.exec((await primary.info()).slave0)[1]);
+    await until(async () => (await lag()) > 10, 'the primary to show that', PATIENT);
+
+    const locks = await world.service(primary);
+    await world.granting(locks);
+    // The wait for a replica opens a connection of its own.
+    const connections = async () => (await primary.info('stats')).total_connections_received;
+    const before = await connections();
+
+    expect(await keepsLock(world, locks)).toBe(true);
+    expect(await connections()).toBe(before);
+    replica.resume();
+    await until(
+      async () => (await locks.inspect(`idempotent:${world.key}`)).holders.length === 0,
+      'the release',
+    );
+  },
+);
+
+scenario(
   'a replica that is alive and not replicating is not waited for',
   ['sentinel', 'cluster'],
   async (world) => {

@@ -7,9 +7,6 @@ import { isAmong } from '../stores/redis/topology/sentinel-view.js';
 import { nameOf } from '../stores/redis/topology/topology.js';
 import { type Finding, warn } from './finding.js';
 
-/** A replica reports once a second, so one that has not for this many seconds has stopped. */
-const LAG_MAX = 10;
-
 const REPLICA_FIX =
   'Look at its log and its INFO replication. Results that are stored meanwhile are lost if it is promoted';
 
@@ -26,7 +23,7 @@ export async function idleReplicas(
   const attached = attachedReplicas(info);
   const troubles = attached.flatMap((replica) => {
     if (!replica.online) return `the replica ${nameOf(replica)} is not replicating yet: it is in full sync`;
-    return replica.lag > LAG_MAX
+    return replica.silent
       ? `the replica ${nameOf(replica)} is not replicating: it has stopped answering`
       : [];
   });

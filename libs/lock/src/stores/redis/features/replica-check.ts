@@ -6,14 +6,17 @@ import type { Info } from '../connection/probe.js';
 import { TOUCH_RESULT } from '../scripts/results.js';
 import { hasBacklog } from '../topology/address-check.js';
 
+/** A replica reports once a second, so one that has not for this many seconds has stopped. */
+const LAG_MAX = 10;
+
 /** A replica as its primary's INFO lists it. */
 export interface AttachedReplica {
   readonly host: string;
   readonly port: number;
   /** It gets writes as they happen. Otherwise it is still being sent a full copy, or is loading that. */
   readonly online: boolean;
-  /** Seconds since it last reported. */
-  readonly lag: number;
+  /** It has not reported for some seconds, as when it is frozen or cut off. */
+  readonly silent: boolean;
 }
 
 export function attachedReplicas(info: Info | undefined): AttachedReplica[] {
@@ -22,7 +25,8 @@ export function attachedReplicas(info: Info | undefined): AttachedReplica[] {
       /^ip=(.*),port=(\d+),state=(\w+),offset=(\d+),lag=(\d+)/.exec(line) ?? [];
     // Redis calls it online once the copy has been sent. Its offset stays 0 until it has loaded that.
     const loading = offset === '0' && info?.master_repl_offset !== '0';
-    return port ? { host, port: Number(port), online: state === 'online' && !loading, lag: Number(lag) } : [];
+    const online = state === 'online' && !loading;
+    return port ? { host, port: Number(port), online, silent: Number(lag) > LAG_MAX } : [];
   });
 }
 
@@ -42,6 +46,8 @@ export class ReplicaCheck {
   private next: Promise<boolean> | undefined;
   /** How many replicas are online, if the server says. */
   private online: number | undefined;
+  /** Every replica that is online has stopped answering. */
+  private allSilent = false;
   /** Whether a Cluster knows of a replica that is not attached to the server. */
   private someDetached = false;
   /** When a replica was last online or last acknowledged a result, and when none did. */
@@ -57,6 +63,8 @@ export class ReplicaCheck {
   /** Takes in the server's latest INFO, and the number of replicas that its witnesses could promote. */
   observe(info: Info | undefined, known = 0): void {
     this.online = onlineReplicas(info);
+    const online = attachedReplicas(info).filter((replica) => replica.online);
+    this.allSilent = online.length > 0 && online.every(({ silent }) => silent);
     this.someDetached = this.inCluster && known > Number(info?.connected_slaves ?? 0);
     this.mayFailOver = this.online !== 0 || known > 0 || hasBacklog(info);
     if (this.online ?? known) this.answeredAt = now();
@@ -69,6 +77,7 @@ export class ReplicaCheck {
 
   /** Gives `false` if a replica should have the result of that run, and has not said so. */
   async confirm(name: string, runId: string): Promise<boolean> {
+    if (this.allSilent) return false;
     const expected = this.expectsReplica();
     // Where the server does not say whether it has replicas, asking now and then is the only way to find one.
     const worthTrying = this.online === undefined && now() - this.missedAt >= OUT_OF_TOUCH;
