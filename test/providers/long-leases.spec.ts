@@ -27,6 +27,17 @@ scenario(
   },
 );
 
+scenario("forceRelease frees a dead holder's long lease", ['single'], async (world) => {
+  const server = await world.start();
+  const [instance, other] = await Promise.all([world.instance(server), world.service(server)]);
+  await instance.run(async ({ locks }, key, ttl) => void (await locks.acquire(key, { ttl })), world.key, ttl);
+  await instance.kill();
+
+  await other.forceRelease(world.key);
+
+  expect(await attempt(other, world.key, { wait: OUT_OF_TOUCH + SLACK })).toBe('ran');
+});
+
 scenario('a process that is blocked for 40 s keeps a lease of ten minutes', TOPOLOGIES, async (world) => {
   const topology = await withoutFailover(world);
   const [instance, other] = await Promise.all([world.instance(topology), world.service(topology)]);

@@ -120,6 +120,18 @@ describe('inspect, list and forceRelease', () => {
     },
   );
 
+  onAll('a forced lease has 30 s left at most, unless it is fixed', async ({ a, b, key }) => {
+    const options = { mode: 'read', ttl: '1h' } as const;
+    await using renewed = await a.acquire(key, options);
+    await using fixed = await a.acquire(key, { ...options, renew: false });
+    await b.forceRelease(key);
+    const { holders } = await b.inspect(key);
+    const timeLeft = (lock) => holders.find(({ id }) => id === lock.id).expiresIn;
+    expect(timeLeft(renewed)).toBeLessThanOrEqual(30_000);
+    expect(timeLeft(renewed)).toBeGreaterThan(20_000);
+    expect(timeLeft(fixed)).toBeGreaterThan(3_500_000);
+  });
+
   onAll('a forced holder that does not leave is out when its lease ends', async ({ b, key, instance }) => {
     const locks = await instance();
     const work = async (lock) => {

@@ -11,7 +11,7 @@ import {
 } from '../../core/contract/store.js';
 import { now } from '../../core/time/clock.js';
 import type { Note } from '../../core/note.js';
-import { HANDOVER_MAX } from '../../core/time/time-limits.js';
+import { HANDOVER_MAX, OUT_OF_TOUCH } from '../../core/time/time-limits.js';
 
 interface Entry {
   readonly id: string;
@@ -170,6 +170,8 @@ export class MemoryLock {
 
   private revoke(held: Held): void {
     held.forced = true;
+    if (!held.fixed) held.deadline = Math.min(held.deadline, now() + OUT_OF_TOUCH);
+    this.due = Math.min(this.due, held.deadline);
     void Promise.resolve().then(() => held.instance.revoked(held.id));
   }
 }

@@ -1,5 +1,5 @@
 // The part of the lock script that says who is admitted, and who is next.
-import { HANDOVER_MAX } from '../../../core/time/time-limits.js';
+import { HANDOVER_MAX, OUT_OF_TOUCH } from '../../../core/time/time-limits.js';
 import { Mode } from './script.js';
 
 export const LOCK_RULES = `
@@ -46,6 +46,8 @@ end
 local function revoke(c)
   if not c.forced then table.insert(lock.wakeUps, { channelOf(c), '[' .. quoted(c.id) .. ']' }) end
   c.forced, changed[c.id] = true, c
+  -- A dead holder never leaves, and its lease may have hours left. A live one is told by then, even if it is cut off.
+  if not c.fixed then endsAt(c, math.min(c.deadline, now + ${OUT_OF_TOUCH})) end
 end
 
 local function isForced(c)
