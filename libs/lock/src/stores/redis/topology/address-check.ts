@@ -84,7 +84,8 @@ export class AddressCheck {
 
   /** Why the new connection has not been answered, while there is one. */
   problem(): Error | undefined {
-    return this.dialling?.problem();
+    const cause = this.dialling?.problem();
+    return cause && new Error('a new connection fails, as when a proxy finds no primary', { cause });
   }
 
   close(): void {
