@@ -47,6 +47,22 @@ describe.each(Object.keys(stacks))('with %s', (name) => {
   afterAll(() => Promise.all([a.stop(), b.stop()]));
   afterEach(() => expect(a.output + b.output).toBe(''));
 
+  if (name.startsWith('typeorm-transactional')) {
+    it('a commit hook that throws leaves no lock held', async () => {
+      async function debitWithHook({ load }, key: string) {
+        const { runInTransaction, runOnTransactionCommit } = load('typeorm-transactional');
+        const thrown = new Promise<Error>((resolve) => process.once('uncaughtException', resolve));
+        await runInTransaction(async () => {
+          runOnTransactionCommit(() => JSON.parse('{'));
+          await globalThis.app.get(load('nestjs-locked').LockService).withLock(key, () => {});
+        });
+        return (await thrown).name;
+      }
+      expect(await a.run(debitWithHook, 'hooked')).toBe('SyntaxError');
+      await locks.withLock('hooked', () => {});
+    });
+  }
+
   it.each([
     ['@Transactional above @Locked', 'above'],
     ['@Transactional above @Locked on the route itself', 'route'],

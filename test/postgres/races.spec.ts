@@ -1,6 +1,7 @@
 // Calls that share a transaction's async context, but not its connection or its lifetime.
 import { LockBusyError, LockService, LockUnavailableError, ResultNotKeptError } from 'nestjs-locked';
-import { eventually, failureOf, gate } from '../nest/harness';
+import { afterTest, eventually, failureOf, gate } from '../nest/harness';
+import { startProxy } from '../support/network/proxy';
 import { WAIT_NOW } from './support/database';
 import { rollBack, stackNames, useServers } from './support/harness';
 
@@ -65,6 +66,24 @@ describe.each(stackNames)('with %s', (name) => {
       mayFail.open();
       await first;
       expect(await failureOf(duplicate)).toBeInstanceOf(LockUnavailableError);
+    });
+
+    it('does not run if it has its lock, and is asking whether there is a result', async () => {
+      const proxy = await startProxy(servers.redis);
+      afterTest(() => proxy.stop());
+      const { locks, key } = await start({ lock: { redis: proxy.url } });
+      const holder = await locks.acquire(`idempotent:${key}`);
+      let call: Promise<unknown>;
+      const transaction = db.transaction(async () => {
+        call = locks.idempotent(key, () => 'ran').catch((error) => error);
+        await eventually(async () => expect((await locks.inspect(holder.key)).waiting).toBe(1));
+        const asking = proxy.when('requests', 'readBeforeRun', () => proxy.hold('replies'));
+        await holder.release();
+        await asking.then(rollBack);
+      });
+      await failureOf(transaction);
+      proxy.heal();
+      expect(await call).toBeInstanceOf(LockUnavailableError);
     });
   });
 
