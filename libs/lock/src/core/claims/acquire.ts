@@ -11,7 +11,6 @@ import type { Note } from '../note.js';
 import { OwnLocks } from '../transactions/own-locks.js';
 import { type Entry, type Joiner, leaveAll } from '../holding/reentry.js';
 import { LONG_HOLD } from '../time/time-limits.js';
-import { untilRollback } from '../transactions/rollback.js';
 import { stillOpen, visible } from '../transactions/transaction.js';
 import { Waiter } from './wait-queue.js';
 
@@ -34,16 +33,11 @@ export class LockCall {
     private readonly table: ClaimTable,
     readonly request: LockRequest,
   ) {
-    const { keys, settings, cancellation, standing } = request;
+    const { keys, settings, cancellation } = request;
     this.id = table.newId();
     this.note = table.noteFor(request.label);
     this.own = new OwnLocks(table, request);
-    const rollback =
-      settings.untilCommit && !standing ? untilRollback(this.own.transactions, keys[0]) : undefined;
-    this.cancellation = either(
-      either(cancellation, rollback),
-      settings.signal && fromSignal(settings.signal),
-    );
+    this.cancellation = either(cancellation, settings.signal && fromSignal(settings.signal));
     this.deadline = new Deadline(table.scheduler, keys[0], settings.wait, this.cancellation);
   }
 

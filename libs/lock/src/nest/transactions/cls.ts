@@ -13,30 +13,38 @@ export interface TransactionHost {
 
 export function watchTransactionHost(manager: LockManager, host: TransactionHost): void {
   const withTransaction = host.withTransaction.bind(host);
-  host.withTransaction = (...args) => {
-    if (!opensTransaction(host, args[0])) return withTransaction(...args);
-    const transaction = manager.transactions.begin();
-    transaction.separate = args[0] === 'REQUIRES_NEW' && host.isTransactionActive();
-    let ending: Promise<unknown> | undefined;
-    const end = (outcome: Outcome): Promise<unknown> => (ending ??= transaction.end(outcome));
+  host.withTransaction = (...args) =>
+    opensTransaction(host, args[0]) ? runWatched(args) : withTransaction(...args);
+
+  async function runWatched(args: unknown[]): Promise<unknown> {
+    const separate = args[0] === 'REQUIRES_NEW' && host.isTransactionActive();
     const work = args.pop() as (...given: unknown[]) => unknown;
-    const watchedWork = async (...given: unknown[]): Promise<unknown> => {
+    let end: ((outcome: Outcome) => Promise<unknown>) | undefined;
+    const attempt = async (...given: unknown[]): Promise<unknown> => {
+      // MongoDB's driver runs the work again after a conflict, in a new transaction.
+      await end?.('failed');
+      const transaction = manager.transactions.begin();
+      transaction.separate = separate;
+      let ending: Promise<unknown> | undefined;
+      end = (outcome) => (ending ??= transaction.end(outcome));
       if (host.tx?.connection?.subscribers) onOutcome(host.tx as EntityManager, end);
       try {
-        return await work(...given);
+        return await transaction.within(() => Promise.resolve(work(...given)));
       } catch (error) {
-        // Not after the rollback, or a call that is waiting could start its work during it.
+        // Not after the rollback, or a call that is queuing could start its work during it.
         void end('failed');
         throw error;
       }
     };
-    return transaction
-      .within(async () => withTransaction(...args, watchedWork))
-      .then(
-        (value) => end('committed').then(() => value),
-        (error: unknown) => end('failed').then(() => Promise.reject(error)),
-      );
-  };
+    let outcome: Outcome = 'failed';
+    try {
+      const value = await withTransaction(...args, attempt);
+      outcome = 'committed';
+      return value;
+    } finally {
+      await end?.(outcome);
+    }
+  }
 }
 
 /** A savepoint counts, since it can be rolled back by itself. */

@@ -14,7 +14,6 @@ import { Piggyback } from '../../core/claims/piggyback.js';
 import type { ResultStore, Saved, StoredResult } from '../../core/contract/result-store.js';
 import { answer, type Claim } from '../../core/contract/store.js';
 import { DEFAULT_WAIT, OUT_OF_TOUCH, RESAVE_FOR, RETRY_LATER } from '../../core/time/time-limits.js';
-import { untilRollback } from '../../core/transactions/rollback.js';
 import { awaitedBy, type Transaction } from '../../core/transactions/transaction.js';
 import { Poller } from '../poller.js';
 import type { Answer, IdempotentCall, Replay } from './call.js';
@@ -58,11 +57,10 @@ class Caller<T> {
     private readonly call: IdempotentCall<T>,
     private readonly early: EarlyAnswer<T>,
   ) {
-    const { signal, untilCommit } = call.terms.settings;
+    const { signal } = call.terms.settings;
     this.lockKey = `idempotent:${call.key}`;
+    this.cancellation = either(call.cancellation, signal && fromSignal(signal));
     this.transactions = awaitedBy(call.policy, manager.transactions.open());
-    const rollback = untilCommit ? untilRollback(this.transactions, this.lockKey) : undefined;
-    this.cancellation = either(either(call.cancellation, rollback), signal && fromSignal(signal));
   }
 
   async run(): Promise<Answer<T>> {
@@ -138,7 +136,6 @@ class Caller<T> {
       throw lock.loss ? new LockUnavailableError(lock.key, lock.loss.cause) : error;
     }
     if (this.stored) return;
-    this.cancellation?.throwIfCancelled();
 
     const run = new FirstRun(this.manager, call, flight, lock, this.early);
     await run.work();
