@@ -128,16 +128,22 @@ describe.each(stackNames)('with %s', (name) => {
     await eventually(async () => expect(await debits()).toBe(3));
   });
 
-  it('a listener that nobody can await runs after a rollback too', async () => {
-    const { locks, events, id, key, charge } = await startListeners(separately);
-    const debit = async () => {
-      await locks.withLock(key, () => {});
-      events.emit('has the lock', id);
-      await aWhile().then(rollBack);
-    };
-    await failureOf(db.transaction(debit));
-    await eventually(() => expect(charge).toHaveBeenCalledTimes(1));
-  });
+  it.each(['emit', 'emitAsync'])(
+    'a listener runs after a rollback too if %s is not awaited',
+    async (emit) => {
+      const { locks, events, id, key, charge } = await startListeners(separately);
+      const holder = await locks.acquire(key);
+      const fail = async () => {
+        void events[emit]('has the lock', id);
+        await eventually(async () => expect((await locks.inspect(key)).waiting).toBe(1));
+        await rollBack();
+      };
+      await failureOf(db.transaction(fail));
+      await locks.inspect(key);
+      await holder.release();
+      await eventually(() => expect(charge).toHaveBeenCalledTimes(1));
+    },
+  );
 
   it("a listener's reentrant call waits for the commit of a transaction inside its emitter's lock", async () => {
     const { locks, events, id, key, debits, charged } = await startListeners(separately);

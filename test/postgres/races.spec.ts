@@ -1,7 +1,6 @@
 // Calls that share a transaction's async context, but not its connection or its lifetime.
-import { LockBusyError, LockService, LockUnavailableError, ResultNotKeptError } from 'nestjs-locked';
-import { afterTest, eventually, failureOf, gate } from '../nest/harness';
-import { startProxy } from '../support/network/proxy';
+import { LockBusyError, LockService, ResultNotKeptError } from 'nestjs-locked';
+import { eventually, failureOf, gate } from '../nest/harness';
 import { WAIT_NOW } from './support/database';
 import { rollBack, stackNames, useServers } from './support/harness';
 
@@ -26,7 +25,7 @@ describe.each(stackNames)('with %s', (name) => {
     expect(work).toHaveBeenCalledTimes(1);
   });
 
-  describe('a call that is waiting when its transaction is rolled back', () => {
+  describe('a call that is under way when its transaction is rolled back', () => {
     /** Rolls a transaction back while `call` waits for `key`, and only then frees that key. */
     async function rollBackBeside(locks: LockService, key: string, call: () => Promise<unknown>) {
       const holder = await locks.acquire(key);
@@ -40,10 +39,10 @@ describe.each(stackNames)('with %s', (name) => {
     it.each([
       ['a writer', {}],
       ['a call with a limit', { limit: 2 }],
-    ])('does not run if it is %s', async (_, options) => {
+    ])('does not run if it is queuing as %s', async (_, options) => {
       const { locks, id, key, debits } = await start();
       const debit = () => locks.withLock(key, () => db.transaction(() => db.debit(id)), options);
-      expect(await rollBackBeside(locks, key, debit)).toBeInstanceOf(LockUnavailableError);
+      expect(await rollBackBeside(locks, key, debit)).toBeInstanceOf(LockBusyError);
       expect(await debits()).toBe(0);
     });
 
@@ -53,37 +52,18 @@ describe.each(stackNames)('with %s', (name) => {
       expect(await rollBackBeside(locks, key, call)).toBe('ran');
     });
 
-    it('does not run if it is a duplicate whose first call then fails', async () => {
+    it('gives the duplicates of an idempotent call around it 410, since that may have charged a card', async () => {
       const { locks, key } = await start();
-      const [working, mayFail] = [gate(), gate()];
-      const first = failureOf(locks.idempotent(key, () => (working.open(), mayFail.then(rollBack))));
-      await working;
-      let duplicate: Promise<unknown>;
-      await failureOf(
-        db.transaction(() => Promise.all([(duplicate = locks.idempotent(key, () => 'ran')), rollBack()])),
-      );
-      await locks.inspect(key);
-      mayFail.open();
-      await first;
-      expect(await failureOf(duplicate)).toBeInstanceOf(LockUnavailableError);
+      const pay = () => locks.idempotent(key, () => locks.withLock(key, () => 'debited'));
+      expect(await rollBackBeside(locks, key, pay)).toBeInstanceOf(LockBusyError);
+      expect(await failureOf(pay())).toBeInstanceOf(ResultNotKeptError);
     });
 
-    it('does not run if it has its lock, and is asking whether there is a result', async () => {
-      const proxy = await startProxy(servers.redis);
-      afterTest(() => proxy.stop());
-      const { locks, key } = await start({ lock: { redis: proxy.url } });
-      const holder = await locks.acquire(`idempotent:${key}`);
-      let call: Promise<unknown>;
-      const transaction = db.transaction(async () => {
-        call = locks.idempotent(key, () => 'ran').catch((error) => error);
-        await eventually(async () => expect((await locks.inspect(holder.key)).waiting).toBe(1));
-        const asking = proxy.when('requests', 'readBeforeRun', () => proxy.hold('replies'));
-        await holder.release();
-        await asking.then(rollBack);
-      });
-      await failureOf(transaction);
-      proxy.heal();
-      expect(await call).toBeInstanceOf(LockUnavailableError);
+    it('runs if its key is free, as the record of a failure does that nobody awaits', async () => {
+      const { locks, key } = await start();
+      let recorded: Promise<string>;
+      await failureOf(db.transaction(() => ((recorded = locks.withLock(key, () => 'ran')), rollBack())));
+      expect(await recorded).toBe('ran');
     });
   });
 
@@ -100,6 +80,7 @@ describe.each(stackNames)('with %s', (name) => {
       transaction = failureOf(
         db.transaction(async () => {
           waiting = locks.withLock(key, work).catch((error) => error);
+          await eventually(async () => expect((await locks.inspect(key)).waiting).toBe(1));
           // The ROLLBACK queues behind this statement.
           db.query(WAIT_NOW).catch(() => {});
           await reached(1).finally(failed.open);
@@ -108,7 +89,7 @@ describe.each(stackNames)('with %s', (name) => {
       );
       await failed;
       await holder.release();
-      expect(await waiting).toBeInstanceOf(LockUnavailableError);
+      expect(await waiting).toBeInstanceOf(LockBusyError);
     });
     await transaction;
     expect(work).not.toHaveBeenCalled();

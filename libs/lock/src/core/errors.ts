@@ -43,8 +43,9 @@ export class LockBusyError extends LockError {
     key: string,
     /** Milliseconds left of the present holder's lease. */
     readonly retryAfter: number,
+    cause?: unknown,
   ) {
-    super('LOCK_BUSY', 409, 'Failed to acquire lock', key);
+    super('LOCK_BUSY', 409, 'Failed to acquire lock', key, cause);
   }
 }
 

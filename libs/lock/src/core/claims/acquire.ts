@@ -11,6 +11,7 @@ import type { Note } from '../note.js';
 import { OwnLocks } from '../transactions/own-locks.js';
 import { type Entry, type Joiner, leaveAll } from '../holding/reentry.js';
 import { LONG_HOLD } from '../time/time-limits.js';
+import { ROLLED_BACK, watchRollback } from '../transactions/rollback.js';
 import { stillOpen, visible } from '../transactions/transaction.js';
 import { Waiter } from './wait-queue.js';
 
@@ -105,7 +106,7 @@ export class LockCall {
       transactions: visible(own.transactions),
       onDelayed: (queued) => {
         onDelayed?.();
-        if (queued) this.announceWait();
+        if (queued) this.onQueued();
       },
     };
     this.cancellation?.throwIfCancelled();
@@ -183,10 +184,13 @@ export class LockCall {
     if (trouble) throw new LockUnavailableError(this.deadline.key, trouble);
   }
 
-  private announceWait(): void {
+  private onQueued(): void {
     if (this.queued) return;
     this.queued = true;
-    const { keys, label, settings } = this.request;
+    const { keys, label, settings, standing } = this.request;
+    const refuse = (): void =>
+      this.deadline.cancel(new LockBusyError(this.deadline.key, settings.ttl, ROLLED_BACK));
+    if (settings.untilCommit && !standing) watchRollback(this.own.transactions, refuse);
     if (channels.waiting.hasSubscribers) channels.waiting.publish({ key: keys[0], keys, label });
     // With a long `wait`, as a listener has, `LockDeadlockError` comes too late to explain a call's wait for itself.
     const own = settings.wait > LONG_HOLD && keys.find((key) => this.own.blocks(key));
@@ -203,7 +207,8 @@ export class LockCall {
     const busy = error instanceof LockBusyError;
     if (!busy && !(error instanceof LockUnavailableError)) return error;
     const { keys, label, tentative } = this.request;
-    const shown = busy && this.own.blocks(error.key) ? new LockDeadlockError(error.key) : error;
+    const shown =
+      busy && !error.cause && this.own.blocks(error.key) ? new LockDeadlockError(error.key) : error;
     // A deadlock is a bug in the caller, and Nest would not log it, since it is an HttpException.
     if (shown !== error && !tentative) this.logDeadlock(error.key);
     const event = { key: keys[0], keys, label, waited: now() - this.deadline.start, error: shown };

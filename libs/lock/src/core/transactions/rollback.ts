@@ -1,25 +1,26 @@
-// `Promise.all` fails its transaction at the first error, while other calls may still be waiting for their locks. Their
+// `Promise.all` fails its transaction at the first error, while other calls may still be queuing for their locks. Their
 // work would start after the rollback, outside that transaction, and commit by itself.
-import { LockUnavailableError } from '../errors.js';
-import { type Cancellation, Canceller } from '../time/cancellation.js';
+import { LockBusyError } from '../errors.js';
 import { currentEmitter } from './emitter.js';
 import { type Transaction, visible } from './transaction.js';
 
-const ROLLED_BACK = new Error(
-  'its transaction was rolled back before its work began; set `untilCommit: false` if it should run all the same',
+/** The cause of such a call's `LockBusyError`. */
+export const ROLLED_BACK = new Error(
+  'its transaction was rolled back while it waited; set `untilCommit: false` if it should run all the same',
 );
 
-/** Ends a call's wait for `key` if a database transaction that it would write in is rolled back. */
-export function untilRollback(around: readonly Transaction[], key: string): Cancellation | undefined {
-  if (around.length === 0) return undefined;
-  const canceller = new Canceller();
+/** Calls `cancel` if a database transaction that the call would write in is rolled back. */
+export function watchRollback(around: readonly Transaction[], cancel: () => void): void {
   const emitter = currentEmitter();
   for (const transaction of visible(around).filter(({ outerCode }) => !outerCode)) {
     void Promise.all([transaction.ended, emitter]).then(([outcome, from]) => {
-      // A listener that nobody can await is no part of its emitter's transaction.
-      const isApart = from?.joinsFrom === Infinity && from.transactions.includes(transaction);
-      if (outcome === 'failed' && !isApart) canceller.cancel(new LockUnavailableError(key, ROLLED_BACK));
+      // A listener that its emitter does not await is no part of the emitter's transaction.
+      const isApart = from && from.joinsFrom > 0 && from.transactions.includes(transaction);
+      if (outcome === 'failed' && !isApart) cancel();
     });
   }
-  return canceller;
+}
+
+export function isRollbackRefusal(error: unknown): boolean {
+  return error instanceof LockBusyError && error.cause === ROLLED_BACK;
 }

@@ -5,6 +5,7 @@ import type { HeldLock } from '../../core/holding/held-lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { describe } from '../../core/log.js';
 import type { StoredResult } from '../../core/contract/result-store.js';
+import { isRollbackRefusal } from '../../core/transactions/rollback.js';
 import { stillOpen, Transaction } from '../../core/transactions/transaction.js';
 import type { IdempotentCall } from './call.js';
 import { writeHead } from './fingerprint.js';
@@ -92,6 +93,8 @@ export class FirstRun<T> {
   private async afterError(error: unknown): Promise<Remembered> {
     const { call, flight } = this;
     if (error instanceof LockLostError) return this.afterLoss();
+    // But for the rollback, this work would have returned. It may have charged a card before it asked for that lock.
+    if (isRollbackRefusal(error) && !call.terms.reruns) return this.failedLater();
     if (!call.terms.keepIf || error instanceof LockError) return undefined;
     const response = call.route?.responseOfError(flight);
     if (response) this.early.fail(error);
@@ -152,7 +155,7 @@ export class FirstRun<T> {
   private failedLater(): StoredResult {
     const { label } = this.call.terms;
     const message =
-      `${label} returned, and then the transaction or the code around it failed, so duplicates get 410. ` +
+      `${label} ran, and then the transaction or the code around it failed, so duplicates get 410. ` +
       "Set `onRollback: 'rerun'` if a rollback undoes all of its work, or `untilCommit: false` if it undoes none";
     this.manager.log.write('warn', 'rollback', message);
     return this.stored(FAILED_LATER);
