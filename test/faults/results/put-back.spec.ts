@@ -74,7 +74,7 @@ scenario(
 );
 
 scenario('a result that only the former primary has forgotten stays gone', ['replicated'], async (world) => {
-  const { a, b, primary, depose, move } = await behindAddress(world);
+  const { a, b, primary, replica, depose, move } = await behindAddress(world);
   const large = 'x'.repeat(200_000);
   for (const key of ['gone', 'again', 'large']) await a.idempotent(key, () => 'forgotten');
   await depose();
@@ -88,6 +88,11 @@ scenario('a result that only the former primary has forgotten stays gone', ['rep
 
   const locks = await move();
 
+  await until(
+    async () => (await replica.client.get('lock:~locked:result:gone')).startsWith('0-'),
+    'the erasure',
+  );
+  await world.granting(locks);
   const duplicate = (key: string) => locks.idempotent(key, () => 'new', { wait: PATIENT });
   expect([await duplicate('gone'), await duplicate('again')]).toEqual(['new', 'second']);
   expect((await duplicate('large')) === large).toBe(true);

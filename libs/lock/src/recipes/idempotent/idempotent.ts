@@ -13,7 +13,7 @@ import type { LockManager } from '../../core/lock-manager.js';
 import { Piggyback } from '../../core/claims/piggyback.js';
 import type { ResultStore, Saved, StoredResult } from '../../core/contract/result-store.js';
 import { answer, type Claim } from '../../core/contract/store.js';
-import { DEFAULT_WAIT, OUT_OF_TOUCH, RESAVE_FOR, RETRY_LATER } from '../../core/time/time-limits.js';
+import { DEFAULT_WAIT, GRACE, OUT_OF_TOUCH, RESAVE_FOR } from '../../core/time/time-limits.js';
 import { awaitedBy, type Transaction } from '../../core/transactions/transaction.js';
 import { Poller } from '../poller.js';
 import type { Answer, IdempotentCall, Replay } from './call.js';
@@ -170,7 +170,7 @@ class Caller<T> {
     };
     const giveUpAt = now() + OUT_OF_TOUCH;
     while (!(await manager.ask(key, saveAgain, { wait: terms.keep })).replicated) {
-      await sleep(RETRY_LATER);
+      await sleep(GRACE);
       if (now() >= giveUpAt || manager.stopping) return;
     }
   }

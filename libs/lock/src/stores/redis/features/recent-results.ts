@@ -23,8 +23,12 @@ export class RecentResults {
   private readonly alarm = new Alarm(() => this.prune(), false);
   private bytes = 0;
 
+  runOf(key: string): string | undefined {
+    return this.byKey.get(key)?.id;
+  }
+
   has(key: string, id: string): boolean {
-    return this.byKey.get(key)?.id === id;
+    return this.runOf(key) === id;
   }
 
   /** A result that is saved again keeps the time of its first save. */

@@ -9,6 +9,7 @@ import { putBack } from '../recovery/put-back.js';
 import { RESULTS, Saver, SHORT_READ, TRACE_KEPT } from '../scripts/results.js';
 import { Code } from '../scripts/script.js';
 import { onlyIfHeld, thenRelease } from './beside-lock.js';
+import { ForgottenRuns } from './forgotten-runs.js';
 import { type RecentResult, RecentResults } from './recent-results.js';
 import type { ReplicaCheck } from './replica-check.js';
 
@@ -28,8 +29,7 @@ type Beginning = [text: string, length: number];
 /** Remembered results in Redis. */
 export class RedisResults implements ResultStore {
   private readonly recent = new RecentResults();
-  /** The runs whose results have been forgotten lately, under `<run id> <key>`. They have no text. */
-  private readonly forgotten = new RecentResults();
+  private readonly forgotten: ForgottenRuns;
   private reading = 0;
   /** The large results that are being fetched, by run and key. */
   private readonly downloads = new Map<string, Reply<Answer<StoredResult>>>();
@@ -41,7 +41,9 @@ export class RedisResults implements ResultStore {
     private readonly context: Context,
     private readonly replicaCheckOf: (name: string) => ReplicaCheck | undefined,
     private readonly scan: (pattern: string) => AsyncIterable<string>,
-  ) {}
+  ) {
+    this.forgotten = new ForgottenRuns(context);
+  }
 
   async read(
     key: string,
@@ -52,11 +54,16 @@ export class RedisResults implements ResultStore {
     const bytes = this.reading < LONG_READS_MAX && !this.transfers.has(key) ? PIECE : SHORT_READ;
     const action = `${beforeRun ? 'readBeforeRun' : 'read'} ${bytes}`;
     const operation = this.operation(key, { action, id: '', expiresAt, bytes });
+    this.forgotten.eraseAhead(key, { expiresAt });
     this.reading++;
     const found = await this.context.submit(onlyIfHeld(operation, this.context.names, ifHeld));
     this.reading--;
     if (found.status !== 'ok') return found;
-    return found.value === Code.Gone ? answer(undefined) : this.complete(key, found.value as Beginning);
+    if (found.value === Code.Gone) return answer(undefined);
+    const beginning = found.value as Beginning | [forgottenRun: string];
+    if (beginning.length === 2) return this.complete(key, beginning);
+    this.noteForgotten(key, beginning[0]);
+    return answer(undefined);
   }
 
   async save(
@@ -66,6 +73,9 @@ export class RedisResults implements ResultStore {
     stale = false,
     releases?: Claim,
   ): Reply<LastWrite<Saved>> {
+    // No replica needs a result that has been forgotten since an earlier save.
+    const unneeded = { result: given, replicated: true };
+    if (this.forgotten.has(key, given.id)) return answer(unneeded);
     const text = textOf(given);
     const name = this.context.names.result(key);
     // Before it is sent, since the failover may be noticed before the old primary's answer is read.
@@ -73,10 +83,9 @@ export class RedisResults implements ResultStore {
       this.recent.add({ key, id: given.id, text, keep, savedAt: now() });
     const saved = await this.write(key, text, { keep, saver: stale ? Saver.Stale : Saver.Holder }, releases);
     if (saved.status !== 'ok') return saved;
-    // It has been forgotten since an earlier save, so no replica needs it.
     if (saved.value === Code.Gone) {
       this.recent.delete(key);
-      return { ...saved, value: { result: given, replicated: true } };
+      return { ...saved, value: unneeded };
     }
     const earlier = saved.value === Code.Ok ? undefined : (saved.value as Beginning);
     const kept =
@@ -87,30 +96,19 @@ export class RedisResults implements ResultStore {
     return { ...saved, value: { result: kept.value, replicated } };
   }
 
-  /** After a loss of data, forgets again what was forgotten lately, and then saves the recent results again. */
+  /** After a loss of data, saves the recent results again. What was forgotten lately is erased again afterwards. */
   async restore(flushed: boolean, wanted: () => boolean): Promise<void> {
     // Test suites flush Redis in order to run their work again.
     if (flushed) for (const each of [this.recent, this.forgotten]) each.clear();
-    const forgetting = new Map<string, Promise<unknown>>();
-    for (const { key: name, id } of this.forgotten.newestFirst()) {
-      const key = name.slice(id.length + 1);
-      const part = { action: 'forgetAgain', id, keepFor: TRACE_KEPT, bytes: 0, bulk: true };
-      const done = putBack(
-        () => wanted() && this.forgotten.has(name, id),
-        () => this.submit(key, part),
-      );
-      forgetting.set(key, Promise.all([forgetting.get(key), done]));
-    }
-    const saveAgain = async ({ key, id, text, keep, savedAt }: RecentResult): Promise<unknown> => {
+    const saveAgain = ({ key, id, text, keep, savedAt }: RecentResult): Promise<unknown> => {
       const timeLeft = (): number => Math.ceil(savedAt + keep - now());
-      // An earlier run's result would stand in its way.
-      await forgetting.get(key);
       return putBack(
         () => wanted() && this.recent.has(key, id) && timeLeft() > 0,
         () => this.write(key, text, { keep: Math.max(timeLeft(), 1), saver: Saver.PutBack }),
       );
     };
-    await Promise.all([...forgetting.values(), ...this.recent.newestFirst().map(saveAgain)]);
+    await Promise.all(this.recent.newestFirst().map(saveAgain));
+    this.forgotten.eraseAll(wanted);
   }
 
   /** Takes an announcement from the channel of forgotten results. */
@@ -155,7 +153,7 @@ export class RedisResults implements ResultStore {
 
   private noteForgotten(key: string, id: string): void {
     if (this.recent.has(key, id)) this.recent.delete(key);
-    this.forgotten.add({ key: `${id} ${key}`, id, text: '', keep: 0, savedAt: now() });
+    this.forgotten.add(key, id);
   }
 
   /**
@@ -201,6 +199,7 @@ export class RedisResults implements ResultStore {
       id: `${runOf(text)} ${text.slice(offset, offset + bytes)}`,
       keepFor: offset + bytes < text.length ? OUT_OF_TOUCH : terms.keep,
     });
+    this.forgotten.eraseAhead(key, {}, terms.saver);
     // The first piece goes alone, since it may find that the rest is not needed.
     const first = await this.submit(key, { ...piece(0, PIECE), bytes: PIECE });
     if (first.status !== 'ok') return first;
@@ -221,6 +220,7 @@ export class RedisResults implements ResultStore {
     const action = `save ${keep} ${saver}`;
     // No caller waits for a result that is put back, so it goes behind everything else.
     const bulk = saver === Saver.PutBack || text.length > PIECE;
+    this.forgotten.eraseAhead(key, { bulk }, saver);
     const operation = this.operation(key, { action, id: text, keepFor: keep, bytes: text.length, bulk });
     return this.context.submit(thenRelease(operation, this.context.names, releases));
   }

@@ -46,7 +46,7 @@ end
 local function revoke(c)
   if not c.forced then table.insert(lock.wakeUps, { channelOf(c), '[' .. quoted(c.id) .. ']' }) end
   c.forced, changed[c.id] = true, c
-  -- A dead holder never leaves, and its lease may have hours left. A live one is told by then, even if it is cut off.
+  -- A dead holder never leaves, and its lease may have hours left. One that is only cut off is told by then.
   if not c.fixed then endsAt(c, math.min(c.deadline, now + ${OUT_OF_TOUCH})) end
 end
 
@@ -83,7 +83,7 @@ local function dropEndedLeases()
     if c.deadline <= now then drop(c)
     else
       if c.deadline < lock.earliest then lock.earliest = c.deadline end
-      if c.token <= lock.forcedUpTo and not c.forced then revoke(c) end
+      if c.token <= lock.forcedUpTo then revoke(c) end
     end
   end
   -- Among thousands of holders some lease is always ending, so rest between walks.

@@ -21,12 +21,12 @@ export const RESULTS = script(`${OPEN_BATCH}${RUN_ACTIONS}
 --
 -- Action                   Does
 --   read most              gives a final result's beginning, or NONE. That is { up to 'most' bytes, the text's length }
---   readBeforeRun most     the same, but makes a provisional result final. Without a final one it fails in a quiet
---                          period, and without any while Redis is full
+--   readBeforeRun most     the same, but makes a provisional result final, and gives { the run's id } for a trace.
+--                          Without a final result it fails in a quiet period, and without any while Redis is full
 --   readPiece offset most  gives { that part of the text }, or NONE unless the result is of the run with this id
---   save keep saver        stores the operation's id as the text, and gives OK. It is provisional unless a Saver's lock,
---                          or a quiet period, shows that no other run is under way. An earlier result stays, and its
---                          beginning is given, except that a final one replaces a provisional one.
+--   save keep saver        stores the operation's id as the text, and gives OK. It is final if the Saver holds the lock,
+--                          or puts it back in a quiet period, and otherwise provisional. An earlier result stays, and
+--                          its beginning is given, except that a final one replaces a provisional one.
 --                          Gives NONE, and stores nothing, if a trace stands in its way
 --   savePiece keep saver offset length
 --                          the same for one part of a text of that length. The id is the run's, a space, and the part.
@@ -34,7 +34,8 @@ export const RESULTS = script(`${OPEN_BATCH}${RUN_ACTIONS}
 --   inspect most           gives any result's { first 'most' bytes, length, time left }, or NONE
 --   forget                 replaces a result by its trace and gives { its run's id }, or gives NONE. It publishes that
 --                          id and the key on the channel that the operation's id names
---   forgetAgain            puts back the trace of the run with this id, unless the key has anything but its result
+--   forgetAgain            replaces the result by its trace, if it is of the run with this id
+--   makeWay                deletes the result or the trace, if it is of the run with this id
 --   expire                 deletes the key if it has ended, and gives how long it is still needed
 local OK, NONE, QUIET, SAVE_WHOLE = ${Code.Ok}, ${Code.Gone}, ${Code.Quiet}, ${Code.Contended}
 local FINAL, PROVISIONAL, UNFINISHED = ' ', '?', '!'
@@ -51,9 +52,9 @@ local function resultIn(head)
   if ends and ends + 0 > now then return mark, #ends + 1, ends - now end
 end
 
--- Gives the time that a trace has left, and its run's id with the space, or nothing.
+-- Gives the time that a trace has left, and its run's id, or nothing.
 local function traceIn(head)
-  local ends, run = string.match(head, '^0%-(%d+) (%S+ )')
+  local ends, run = string.match(head, '^0%-(%d+) (%S+) ')
   if ends and ends + 0 > now then return ends - now, run end
 end
 
@@ -98,10 +99,12 @@ function actions.read(key, _, most)
 end
 
 function actions.readBeforeRun(key, _, most)
-  local mark, start = find(key)
+  local head = headAt(key)
+  local mark, start = resultIn(head)
+  local _, forgotten = traceIn(head)
   -- In a quiet period a result may still be put back. On Cluster, the caller's lock may be on another shard.
   if quiet and mark ~= FINAL then return QUIET end
-  if not mark then return noRoom(key) or NONE end
+  if not mark then return noRoom(key) or forgotten and { forgotten } or NONE end
   if mark == PROVISIONAL then
     insistOnRoom(key)
     call('SETRANGE', key, start - 1, FINAL)
@@ -120,36 +123,34 @@ local function isStale(saver)
 end
 
 -- Gives the reply to a save that must store nothing, or else nothing and the mark of the result that it replaces.
-local function obstacle(key, text, stale)
+local function obstacle(key, text, saver)
   local head = headAt(key)
   local mark, start = resultIn(head)
-  if mark == FINAL or mark == PROVISIONAL and stale then return beginning(key, start, SHORT_READ) end
+  if mark == FINAL or mark == PROVISIONAL and isStale(saver) then return beginning(key, start, SHORT_READ) end
   local _, forgotten = traceIn(head)
-  if forgotten and (stale or string.sub(text, 1, #forgotten) == forgotten) then return NONE end
+  if forgotten and (saver ~= HOLDER or string.match(text, '^%S+') == forgotten) then return NONE end
   return nil, mark
 end
 
-local function headOf(keep, stale)
-  return string.format('%.0f', now + keep) .. (stale and PROVISIONAL or FINAL)
+local function headOf(keep, saver)
+  return string.format('%.0f', now + keep) .. (isStale(saver) and PROVISIONAL or FINAL)
 end
 
 function actions.save(key, text, keep, saver)
-  local stale = isStale(saver)
-  local reply = obstacle(key, text, stale)
+  local reply = obstacle(key, text, saver)
   if reply then return reply end
   insistOnRoom(key)
-  call('SET', key, headOf(keep, stale) .. text)
+  call('SET', key, headOf(keep, saver) .. text)
   if expires then call('PEXPIRE', key, keep) end
   return OK
 end
 
 function actions.savePiece(key, id, keep, saver, offset, length)
-  local stale = isStale(saver)
   local run, piece = string.match(id, '^(%S+ )(.*)')
-  local head = headOf(keep, stale)
+  local head = headOf(keep, saver)
   local function unfinishedHead(saved) return string.format('%0' .. #head - 1 .. 'd', saved) .. UNFINISHED end
   if offset == 0 then
-    local reply, mark = obstacle(key, run, stale)
+    local reply, mark = obstacle(key, run, saver)
     if reply then return reply end
     -- A provisional result must stay until its replacement is complete. And a runner that has lost its lock does not
     -- start over another's pieces, or the two could keep undoing each other's.
@@ -191,13 +192,21 @@ function actions.forget(key, channel)
   local run = runAt(key)
   if not run then return quiet and mode ~= LOOKING and QUIET or NONE end
   leaveTrace(key, run)
-  -- A failover may lose the trace, so every instance keeps it for a while, to put it back.
+  -- A failover may lose the trace, so every instance remembers the run for a while.
   redis.pcall('PUBLISH', channel, run .. ' ' .. key)
   return { run }
 end
 
 function actions.forgetAgain(key, run)
-  if runAt(key) == run or call('EXISTS', key) == 0 then leaveTrace(key, run) end
+  if runAt(key) == run then leaveTrace(key, run) end
+  return OK
+end
+
+function actions.makeWay(key, run)
+  if runAt(key) == run or select(2, traceIn(headAt(key))) == run then
+    insistOnRoom(key)
+    call('UNLINK', key)
+  end
   return OK
 end
 

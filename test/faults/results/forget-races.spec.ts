@@ -1,0 +1,82 @@
+// A forgotten result that a loss of data brings back must not displace the run that followed it.
+import { newsSpread } from '../../recovery/losses';
+import { PATIENT, scenario, World } from '../harness';
+
+const patient = { wait: PATIENT };
+
+/** Work that gives 'second' once `finish` is called. */
+function pausedWork() {
+  let begin!: () => void;
+  let finish!: () => void;
+  const begun = new Promise<void>((resolve) => (begin = resolve));
+  const finished = new Promise<void>((resolve) => (finish = resolve));
+  return { begun, finish, work: () => (begin(), finished.then(() => 'second')) };
+}
+
+scenario('a save that waited for Redis replaces a forgotten result', ['single'], async (world) => {
+  const server = await world.start();
+  const locks = await world.service(server, { ttl: '20s' });
+  await world.granting(locks);
+  await locks.idempotent('pay', () => 'first');
+  await server.client.save();
+  await locks.forgetResult('pay');
+  const { begun, finish, work } = pausedWork();
+  const second = locks.idempotent('pay', work);
+  await begun;
+
+  const restarted = server.restart({ snapshot: true });
+  await new Promise((resolve) => server.client.once('close', resolve));
+  finish();
+  await restarted;
+
+  const answer = await second;
+  await world.granting(locks);
+  expect([answer, await locks.idempotent('pay', () => 'third', patient)]).toEqual(['second', 'second']);
+});
+
+async function withoutChannels(world: World) {
+  const { primary } = await world.start({ config: { user: 'app on >secret ~* resetchannels +@all' } });
+  const redis = `redis://app:secret@127.0.0.1:${primary.port}`;
+  const start = () => world.service({ lockOptions: { redis } }, { ttl: '20s' });
+  const [a, b, operator] = await Promise.all([start(), start(), start()]);
+  await Promise.all([world.granting(a), world.granting(b)]);
+  await newsSpread();
+  return { primary, a, b, operator };
+}
+
+scenario(
+  'without channels, a forgotten result does not beat a run under way',
+  ['replicated'],
+  async (world) => {
+    const { primary, a, b, operator } = await withoutChannels(world);
+    await a.idempotent('pay', () => 'first');
+    await operator.forgetResult('pay');
+    await operator.close();
+    const { begun, finish, work } = pausedWork();
+    const second = b.idempotent('pay', work);
+    await begun;
+
+    await primary.restart();
+    await newsSpread();
+    await Promise.all([world.granting(a), world.granting(b)]);
+    finish();
+
+    expect(await second).toBe('second');
+  },
+);
+
+scenario('without channels, a result that was forgotten twice stays gone', ['replicated'], async (world) => {
+  const { primary, a, b, operator } = await withoutChannels(world);
+  await a.idempotent('pay', () => 'first');
+  await operator.forgetResult('pay');
+  await b.idempotent('pay', () => 'second');
+  await operator.forgetResult('pay');
+  await operator.close();
+  await primary.client.save();
+
+  await primary.restart({ snapshot: true });
+  await newsSpread();
+  await Promise.all([world.granting(a), world.granting(b)]);
+
+  expect(await a.idempotent('pay', () => 'new', patient)).toBe('new');
+});
