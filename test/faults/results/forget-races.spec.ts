@@ -1,6 +1,9 @@
 // A forgotten result that a loss of data brings back must not displace the run that followed it.
 import { newsSpread } from '../../recovery/losses';
-import { PATIENT, scenario, World } from '../harness';
+import { host } from '../../support/network/ports';
+import { startProxy } from '../../support/network/proxy';
+import { synced } from '../../support/servers';
+import { PATIENT, scenario, until, World } from '../harness';
 
 const patient = { wait: PATIENT };
 
@@ -33,6 +36,34 @@ scenario('a save that waited for Redis replaces a forgotten result', ['single'],
   await world.granting(locks);
   expect([answer, await locks.idempotent('pay', () => 'third', patient)]).toEqual(['second', 'second']);
 });
+
+scenario(
+  'a runner that is still saving does not bring a forgotten result back',
+  ['replicated'],
+  async (world) => {
+    const { primary, replica } = await world.start();
+    const [address, link] = [world.own(await startProxy(primary)), world.own(await startProxy(primary))];
+    await replica.client.replicaof(host, link.port);
+    await until(() => link.accepted > 0, 'the replica to use its new link');
+    const start = () => world.service({ lockOptions: { redis: address.url } });
+    const [a, b] = await Promise.all([start(), start()]);
+    await Promise.all([world.granting(a), world.granting(b)]);
+    await synced(replica, primary);
+    await newsSpread();
+    // The replica gets neither the result nor its trace, so the runner saves it again and again.
+    link.blackhole();
+    await a.idempotent('pay', () => 'first');
+    expect(await b.forgetResult('pay')).toBe(true);
+    await a.inspect('pay');
+
+    await primary.kill();
+    await replica.client.replicaof('NO', 'ONE');
+    address.target = replica.port;
+
+    const locks = await world.service(replica);
+    expect(await locks.idempotent('pay', () => 'second', patient)).toBe('second');
+  },
+);
 
 async function withoutChannels(world: World) {
   const { primary } = await world.start({ config: { user: 'app on >secret ~* resetchannels +@all' } });
