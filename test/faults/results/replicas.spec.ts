@@ -2,7 +2,6 @@
 import { LockService } from 'nestjs-locked';
 import { doctor } from '../../cli/doctor';
 import { host } from '../../support/network/ports';
-import { synced } from '../../support/servers';
 import { failOver, keptOut, member, newsSpread } from '../../recovery/losses';
 import { outcome, PATIENT, scenario, until, World } from '../harness';
 

@@ -158,9 +158,10 @@ scenario(
   'a runner that comes back after minutes stores no body, and gives 410',
   ['single'],
   async (world) => {
-    const { redis, route, runner, other } = await forgottenUnheard(world);
+    const { redis, route, runner } = await forgottenUnheard(world);
     const name = `lock:~locked:result:${world.key}`;
-    // As if the trace of the forgotten result had ended.
+    // As if the trace of the forgotten result had ended, and no instance remembered it.
+    const other = await world.service(redis);
     await runner.run(
       ({ locks }, skipped) => {
         const now = performance.now.bind(performance);

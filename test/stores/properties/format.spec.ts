@@ -345,12 +345,14 @@ describe('a remembered result', () => {
   });
 
   it('leaves only its run when it is forgotten, and nothing after 130 s', async () => {
-    await ann.results.save('pay', result, DAY);
+    // The instances remember a forgotten run, so no other test may have its id.
+    const forgotten = { ...result, id: 'ann.2' };
+    await ann.results.save('pay', forgotten, DAY);
     await bob.results.forget('pay', performance.now() + 60_000);
     await rig.setClock(START + 129_999);
     await rig.sweep();
-    await ann.results.save('pay', result, DAY);
-    expect([await redis.get(name), await read()]).toEqual(['0-1700000130000 ann.1 ', undefined]);
+    await ann.results.save('pay', forgotten, DAY);
+    expect([await redis.get(name), await read()]).toEqual(['0-1700000130000 ann.2 ', undefined]);
     await rig.setClock(START + 130_000);
     await rig.sweep();
     expect(await rig.names()).toEqual([]);
@@ -414,7 +416,7 @@ describe('the record of a server', () => {
       },
       ...{ quiet: '0', floorUntil: number, overlapUntil: number, awaited: '', unsure: '0', witnessed: '0' },
       ...{ prunedAt: number, droppedAt: '0', scanWanted: '0', scanAt: '0', cursor: '', recalled: '' },
-      ...{ 'm:ann': member, 'm:bob': member },
+      ...{ 'm:ann': member, 'm:bob': member, left: '' },
     });
   });
 
