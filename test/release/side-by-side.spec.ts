@@ -27,6 +27,23 @@ scenario('both builds stand in one queue, and wake each other in order', ['singl
   expect(await world.stored(await world.shared())).toBe(false);
 });
 
+scenario(
+  'a long lease that the release has forced is cut short by forcing it again',
+  ['single'],
+  async (world) => {
+    const [dead, released, present] = await both(world, 'released', 'released', 'present');
+    await (await dead.claim(LONG)).entered();
+    await dead.process.kill();
+    const timeLeft = async () => (await present.call('inspect', world.key)).holders[0].expiresIn;
+    await released.call('forceRelease', world.key);
+    expect(await timeLeft()).toBeGreaterThan(30_000);
+
+    await present.call('forceRelease', world.key);
+
+    expect(await timeLeft()).toBeLessThanOrEqual(30_000);
+  },
+);
+
 scenario('a limit of thousands, and one with costs, hold across both builds', ['single'], async (world) => {
   const [released, present] = await both(world, 'released', 'present');
   const burst = async ({ locks }, key, calls, rate) => {
