@@ -1,5 +1,5 @@
 // A forgotten result that a loss of data brings back must not displace the run that followed it.
-import { newsSpread } from '../../recovery/losses';
+import { keptOut, newsSpread } from '../../recovery/losses';
 import { host } from '../../support/network/ports';
 import { startProxy } from '../../support/network/proxy';
 import { synced } from '../../support/servers';
@@ -64,6 +64,42 @@ scenario(
     expect(await locks.idempotent('pay', () => 'second', patient)).toBe('second');
   },
 );
+
+scenario('a snapshot does not bring back the first of two forgotten runs', ['single'], async (world) => {
+  const server = await world.start();
+  const locks = await world.service(server);
+  await world.granting(locks);
+  await locks.idempotent('prices', () => 'first');
+  await server.client.save();
+  await locks.forgetResult('prices');
+  await locks.idempotent('prices', () => 'second');
+  await locks.forgetResult('prices');
+
+  await server.restart({ snapshot: true });
+
+  expect(await locks.idempotent('prices', () => 'third', patient)).toBe('third');
+});
+
+scenario('a forget that waited for Redis erases the latest run', ['replicated'], async (world) => {
+  const { primary } = await world.start();
+  const { a, b, routeA, routeB } = await world.pair(primary, { ttl: '20s' });
+  await newsSpread();
+  await a.idempotent('pay', () => 'first');
+  await primary.client.save();
+  await a.forgetResult('pay');
+  await b.idempotent('pay', () => 'second');
+  for (const route of [routeA, routeB]) route.refuse();
+  await primary.restart({ snapshot: true });
+
+  const forgotten = a.forgetResult('pay');
+  // B comes late, with the second result.
+  routeA.heal();
+  await keptOut(world, a);
+  routeB.heal();
+
+  expect(await forgotten).toBe(true);
+  expect(await a.idempotent('pay', () => 'third', patient)).toBe('third');
+});
 
 async function withoutChannels(world: World) {
   const { primary } = await world.start({ config: { user: 'app on >secret ~* resetchannels +@all' } });

@@ -50,6 +50,24 @@ scenario('a result that another instance has forgotten is not put back', ['repli
   expect(await (await move()).idempotent('pay: ann', () => 'second')).toBe('second');
 });
 
+scenario('a result is put back over any of the runs forgotten before it', ['replicated'], async (world) => {
+  const { a, b, depose, move } = await behindAddress(world);
+  const keys = ['replica has the result', 'replica has its trace'];
+  for (const key of keys) await a.idempotent(key, () => 'first');
+  await a.forgetResult(keys[1]);
+  await depose();
+  await a.forgetResult(keys[0]);
+  for (const key of keys) {
+    await b.idempotent(key, () => 'second');
+    await b.forgetResult(key);
+    await b.idempotent(key, () => 'third');
+  }
+
+  await move();
+
+  for (const key of keys) expect(await b.idempotent(key, () => 'fourth', { wait: PATIENT })).toBe('third');
+});
+
 scenario(
   'a result that is forgotten before it has been put back stays gone',
   ['replicated'],

@@ -8,47 +8,57 @@ import { RecentResults } from './recent-results.js';
 
 type Lane = Pick<Operation, 'expiresAt' | 'bulk'>;
 
-/** For each key, the last run whose result this instance knows to have been forgotten lately. */
+/** How many runs of one key are remembered. All of them are sent ahead of each call on that key. */
+const RUNS_MAX = 16;
+
+/** For each key, the last runs whose results this instance knows to have been forgotten lately. */
 export class ForgottenRuns {
-  private readonly runs = new RecentResults();
+  /** A key's `text` has the ids of its runs, newest first, with spaces between. */
+  private readonly runs = new RecentResults(TRACE_KEPT);
 
   constructor(private readonly context: Context) {}
 
   has(key: string, id: string): boolean {
-    return this.runs.has(key, id);
+    return this.idsOf(key).includes(id);
   }
 
   add(key: string, id: string): void {
-    this.runs.add({ key, id, text: '', keep: 0, savedAt: now() });
+    if (this.has(key, id)) return;
+    const text = [id, ...this.idsOf(key)].slice(0, RUNS_MAX).join(' ');
+    this.runs.add({ key, id, text, keep: 0, savedAt: now() });
   }
 
   clear(): void {
     this.runs.clear();
   }
 
-  /** Call it just before a read or a save of the key is submitted, with what decides that operation's lane. */
+  /** Call it just before an operation on the key is submitted, with what decides that operation's lane. */
   eraseAhead(key: string, lane: Lane, saver?: number): void {
-    const id = this.runs.runOf(key);
+    const ids = this.runs.get(key)?.text;
     // A trace keeps out all that is put back, so a sender whose own run came later deletes that too.
-    if (id) void this.erase(key, id, lane, saver === Saver.PutBack ? 'makeWay' : 'forgetAgain');
+    if (ids) void this.erase(key, ids, lane, saver === Saver.PutBack ? 'makeWay' : 'forgetAgain');
   }
 
   eraseAll(wanted: () => boolean): void {
-    for (const { key, id } of this.runs.newestFirst()) {
+    for (const { key, id, text } of this.runs.newestFirst()) {
       void putBack(
         () => wanted() && this.has(key, id),
-        () => this.erase(key, id, { bulk: true }, 'forgetAgain'),
+        () => this.erase(key, text, { bulk: true }, 'forgetAgain'),
       );
     }
   }
 
-  private erase(key: string, id: string, lane: Lane, action: string): Reply<{ status: 'ok' }> {
+  private idsOf(key: string): string[] {
+    return this.runs.get(key)?.text.split(' ') ?? [];
+  }
+
+  private erase(key: string, ids: string, lane: Lane, action: string): Reply<{ status: 'ok' }> {
     const name = this.context.names.result(key);
     const operation = {
       script: RESULTS,
       key: name,
       action,
-      id,
+      id: ids,
       keepFor: TRACE_KEPT,
       bytes: 0,
       decode: answer,

@@ -1,7 +1,6 @@
 // A primary that is being replaced goes on taking writes for some seconds, and its other replicas go on confirming
 // them. The promoted replica has none of those results, so their work would run again unless they are put back.
 import { Alarm, now } from '../../../core/time/clock.js';
-import { RESAVE_FOR } from '../../../core/time/time-limits.js';
 
 /** What bounds the memory that they take. The oldest are dropped first. */
 const [RESULTS_MAX, BYTES_MAX] = [10_000, 32 * 1024 * 1024];
@@ -17,18 +16,20 @@ export interface RecentResult {
   readonly savedAt: number;
 }
 
-/** The results that this instance has saved within `RESAVE_FOR`. */
+/** The results that this instance has saved within the last `span` milliseconds. */
 export class RecentResults {
   private readonly byKey = new Map<string, RecentResult>();
   private readonly alarm = new Alarm(() => this.prune(), false);
   private bytes = 0;
 
-  runOf(key: string): string | undefined {
-    return this.byKey.get(key)?.id;
+  constructor(private readonly span: number) {}
+
+  get(key: string): RecentResult | undefined {
+    return this.byKey.get(key);
   }
 
   has(key: string, id: string): boolean {
-    return this.runOf(key) === id;
+    return this.get(key)?.id === id;
   }
 
   /** A result that is saved again keeps the time of its first save. */
@@ -57,7 +58,7 @@ export class RecentResults {
   private prune(): void {
     for (const { key, savedAt } of this.byKey.values()) {
       const fits = this.byKey.size <= RESULTS_MAX && this.bytes <= BYTES_MAX;
-      if (fits && now() < savedAt + RESAVE_FOR) return this.alarm.by(savedAt + RESAVE_FOR);
+      if (fits && now() < savedAt + this.span) return this.alarm.by(savedAt + this.span);
       this.delete(key);
     }
   }

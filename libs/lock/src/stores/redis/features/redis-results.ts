@@ -2,7 +2,7 @@ import { now } from '../../../core/time/clock.js';
 import type { ResultInfo, ResultStore, Saved, StoredResult } from '../../../core/contract/result-store.js';
 import type { Answer, Claim, Failure, LastWrite, Reply } from '../../../core/contract/store.js';
 import { answer, failure } from '../../../core/contract/store.js';
-import { OUT_OF_TOUCH } from '../../../core/time/time-limits.js';
+import { OUT_OF_TOUCH, RESAVE_FOR } from '../../../core/time/time-limits.js';
 import { BATCH_BYTES } from '../batching/lanes.js';
 import type { Context, Operation, Outcome } from '../batching/operation.js';
 import { putBack } from '../recovery/put-back.js';
@@ -28,7 +28,7 @@ type Beginning = [text: string, length: number];
 
 /** Remembered results in Redis. */
 export class RedisResults implements ResultStore {
-  private readonly recent = new RecentResults();
+  private readonly recent = new RecentResults(RESAVE_FOR);
   private readonly forgotten: ForgottenRuns;
   private reading = 0;
   /** The large results that are being fetched, by run and key. */
@@ -133,7 +133,9 @@ export class RedisResults implements ResultStore {
   async forget(key: string, expiresAt: number): Reply<Answer<boolean>> {
     this.recent.delete(key);
     const channel = this.context.names.forgottenChannel;
-    const found = await this.submit(key, { action: 'forget', id: channel, expiresAt, keepFor: TRACE_KEPT });
+    this.forgotten.eraseAhead(key, { expiresAt });
+    const part = { action: 'forget', id: channel, expiresAt, keepFor: TRACE_KEPT, bytes: 0 };
+    const found = await this.submit(key, part);
     if (found.status !== 'ok') return found;
     // Without channels, nobody else hears of it.
     if (found.value !== Code.Gone) this.noteForgotten(key, (found.value as [string])[0]);

@@ -34,8 +34,8 @@ export const RESULTS = script(`${OPEN_BATCH}${RUN_ACTIONS}
 --   inspect most           gives any result's { first 'most' bytes, length, time left }, or NONE
 --   forget                 replaces a result by its trace and gives { its run's id }, or gives NONE. It publishes that
 --                          id and the key on the channel that the operation's id names
---   forgetAgain            replaces the result by its trace, if it is of the run with this id
---   makeWay                deletes the result or the trace, if it is of the run with this id
+--   forgetAgain            replaces the result by a trace, if it is of one of the runs that the id lists, newest first
+--   makeWay                deletes the result or the trace, if it is of one of those runs
 --   expire                 deletes the key if it has ended, and gives how long it is still needed
 local OK, NONE, QUIET, SAVE_WHOLE = ${Code.Ok}, ${Code.Gone}, ${Code.Quiet}, ${Code.Contended}
 local FINAL, PROVISIONAL, UNFINISHED = ' ', '?', '!'
@@ -197,13 +197,17 @@ function actions.forget(key, channel)
   return { run }
 end
 
-function actions.forgetAgain(key, run)
-  if runAt(key) == run then leaveTrace(key, run) end
+local function isAmong(runs, run)
+  return run and string.find(' ' .. runs .. ' ', ' ' .. run .. ' ', 1, true)
+end
+
+function actions.forgetAgain(key, runs)
+  if isAmong(runs, runAt(key)) then leaveTrace(key, string.match(runs, '^%S+')) end
   return OK
 end
 
-function actions.makeWay(key, run)
-  if runAt(key) == run or select(2, traceIn(headAt(key))) == run then
+function actions.makeWay(key, runs)
+  if isAmong(runs, runAt(key) or select(2, traceIn(headAt(key)))) then
     insistOnRoom(key)
     call('UNLINK', key)
   end
