@@ -179,6 +179,15 @@ describe.each(stackNames)('with %s', (name) => {
     });
   }
 
+  // Only TypeORM shows how PostgreSQL has answered a COMMIT.
+  if (/typeorm|cls/.test(name)) {
+    it('a COMMIT that PostgreSQL turns into a rollback is not replayed as a success', async () => {
+      const { pay, retry, debits } = await startPayments([Idempotent(keyOf)]);
+      await db.transaction(() => pay().then(() => failureOf(db.query('SELECT 1 / 0'))));
+      expect([await retry(), await debits()]).toEqual(['RESULT_NOT_KEPT', 0]);
+    });
+  }
+
   it('a suite that wraps each test in a transaction sets untilCommit: false, and nothing waits for its end', async () => {
     const decorators = [Idempotent(keyOf), Locked('wallet:{0}'), db.Transactional()];
     const { pay, id, rivalEnters, debits } = await startPayments(decorators, undefined, {

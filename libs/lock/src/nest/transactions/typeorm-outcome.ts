@@ -11,6 +11,7 @@ export interface QueryEvent {
   readonly query: string;
   readonly manager: EntityManager;
   readonly success?: boolean;
+  readonly rawResults?: { readonly command?: string };
 }
 
 const listeners = new WeakMap<EntityManager, (outcome: Outcome) => unknown>();
@@ -19,8 +20,10 @@ const outcomeSubscriber = {
   beforeQuery({ query, manager }: QueryEvent): void {
     if (query === 'ROLLBACK') listeners.get(manager)?.('failed');
   },
-  afterQuery({ query, manager, success }: QueryEvent): void {
-    if (query === 'COMMIT' && success) listeners.get(manager)?.('committed');
+  afterQuery({ query, manager, success, rawResults }: QueryEvent): void {
+    // After an SQL error that the application has caught, PostgreSQL answers a COMMIT with ROLLBACK.
+    if (query === 'COMMIT' && success)
+      listeners.get(manager)?.(rawResults?.command === 'ROLLBACK' ? 'failed' : 'committed');
   },
 };
 
