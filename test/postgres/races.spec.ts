@@ -1,5 +1,6 @@
 // Calls that share a transaction's async context, but not its connection or its lifetime.
-import { LockBusyError, LockService, ResultNotKeptError } from 'nestjs-locked';
+import { Injectable } from '@nestjs/common';
+import { Idempotent, LockBusyError, Locked, LockService, ResultNotKeptError } from 'nestjs-locked';
 import { eventually, failureOf, gate } from '../nest/harness';
 import { WAIT_NOW } from './support/database';
 import { rollBack, stackNames, useServers } from './support/harness';
@@ -56,6 +57,47 @@ describe.each(stackNames)('with %s', (name) => {
       const { locks, key } = await start();
       const pay = () => locks.idempotent(key, () => locks.withLock(key, () => 'debited'));
       expect(await rollBackBeside(locks, key, pay)).toBeInstanceOf(LockBusyError);
+      expect(await failureOf(pay())).toBeInstanceOf(ResultNotKeptError);
+    });
+
+    it('lets an idempotent method run later, if its own @Locked was refused before it began', async () => {
+      @Injectable()
+      class Payments {
+        @Idempotent('pay:{0}')
+        @Locked('{0}')
+        async pay(wallet: string) {
+          return `paid from ${wallet}`;
+        }
+      }
+      const { app, locks, key } = await start({ providers: [Payments] });
+      const pay = () => app.get(Payments).pay(key);
+      expect(await rollBackBeside(locks, key, pay)).toBeInstanceOf(LockBusyError);
+      expect(await pay()).toBe(`paid from ${key}`);
+    });
+
+    it('does not run if it waits for an idempotent call of its own process, which then fails', async () => {
+      const { locks, key } = await start();
+      const [working, mayFail] = [gate(), gate()];
+      const first = failureOf(locks.idempotent(key, () => (working.open(), mayFail.then(rollBack))));
+      await working;
+      const work = jest.fn();
+      let duplicate: Promise<unknown>;
+      async function order() {
+        duplicate = locks.idempotent(key, work).catch((error) => error);
+        await locks.inspect(key);
+        await rollBack();
+      }
+      await failureOf(db.transaction(order));
+      mayFail.open();
+      await first;
+      expect(await duplicate).toBeInstanceOf(LockBusyError);
+      expect(work).not.toHaveBeenCalled();
+    });
+
+    it('gives 410 too if it is an idempotent call inside another', async () => {
+      const { locks, key } = await start();
+      const pay = () => locks.idempotent(key, () => locks.idempotent(`${key}:debit`, () => 'debited'));
+      expect(await rollBackBeside(locks, `idempotent:${key}:debit`, pay)).toBeInstanceOf(LockBusyError);
       expect(await failureOf(pay())).toBeInstanceOf(ResultNotKeptError);
     });
 
@@ -154,5 +196,27 @@ describe.each(stackNames)('with %s', (name) => {
     failed.open();
     await late.catch(() => undefined);
     await locks.withLock(key, () => {}, { wait: '2s' });
+  });
+});
+
+describe('in locks.transaction', () => {
+  const { start } = useStack('pg by hand');
+
+  it('a call that waits behind another at a rollback does not run, though its key is free by then', async () => {
+    const { locks, key } = await start();
+    const holder = await locks.acquire(key);
+    const work = jest.fn();
+    const call = () => locks.withLock(key, work).catch((error) => error);
+    let calls: Promise<unknown>[];
+    async function order() {
+      calls = [call(), call()];
+      await eventually(async () => expect((await locks.inspect(key)).waiting).toBe(1));
+      // Redis gets this release ahead of any claim of the second call, which then need not queue.
+      void holder.release();
+      await rollBack();
+    }
+    await failureOf(locks.transaction(order));
+    expect(await Promise.all(calls)).toEqual([expect.any(LockBusyError), expect.any(LockBusyError)]);
+    expect(work).not.toHaveBeenCalled();
   });
 });

@@ -93,6 +93,8 @@ export class OwnLocks {
       if (!(await inTime(shared, joiner))) throw new LockBusyError(key, this.request.settings.ttl);
       const entry = await shared;
       if (entry?.inUse) return entry.reenter(joiner);
+      // That claim may have been refused at a rollback, and this call has been queuing behind it.
+      if (!entry) joiner.onDelayed(true);
       over.add(shared);
     }
   }

@@ -94,6 +94,7 @@ function remembering(
         policy,
         route,
         work: () => settle(next()),
+        started: () => call.started,
         returned: () => (route && shape.takesResponse ? undefined : call.returned),
       });
       if (route && 'replay' in answer) await route.replay(answer.replay);

@@ -89,6 +89,7 @@ class MethodCall implements Call, WatchedCall {
   readonly uncounted: Limit[] = [];
   readonly cancellation: Cancellation | undefined;
   readonly policy: Policy;
+  started = false;
   returned: Call['returned'];
   failsJob = false;
   answer: Promise<unknown> | undefined;
@@ -97,8 +98,6 @@ class MethodCall implements Call, WatchedCall {
   private readonly around: Transaction | undefined;
   /** The locks that were held before any of the method's policies ran. */
   private readonly callersLocks: readonly HeldLock[];
-  /** The method itself has started, so its call is no longer refused, whatever it throws. */
-  private started = false;
   /** What a policy in a wrapper below has thrown. A decorator between may wrap that in an error of its own. */
   private refusal: unknown;
 

@@ -44,6 +44,8 @@ export interface Call {
   readonly cancellation: Cancellation | undefined;
   /** Identifies the method in a `LockRequest`, so that only its own outer code keeps the lock. */
   readonly policy: object;
+  /** The method itself has started, so its call is no longer refused, whatever it throws. */
+  readonly started: boolean;
   /** What the method gave, once it has returned under a lock that was lost. */
   returned: { value: unknown } | undefined;
   /** Set to fail a queue's job, rather than put it back, for the refusal that is about to be thrown. */

@@ -43,6 +43,8 @@ export interface IdempotentCall<T> {
   /** The decorator that makes the call. */
   readonly policy?: object;
   work(lock: HeldLock): Promise<T>;
+  /** Whether the method itself has started, where the work begins with other decorators. */
+  started?(): boolean;
   /** After the work has thrown `LockLostError`: what the method itself gave, if it returned. */
   returned?(): { value: unknown } | undefined;
   readonly route?: Route<T>;

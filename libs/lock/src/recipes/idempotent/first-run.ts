@@ -94,7 +94,8 @@ export class FirstRun<T> {
     const { call, flight } = this;
     if (error instanceof LockLostError) return this.afterLoss();
     // But for the rollback, this work would have returned. It may have charged a card before it asked for that lock.
-    if (isRollbackRefusal(error) && !call.terms.reruns) return this.failedLater();
+    if (isRollbackRefusal(error) && !call.terms.reruns && (call.started?.() ?? true))
+      return this.failedLater();
     if (!call.terms.keepIf || error instanceof LockError) return undefined;
     const response = call.route?.responseOfError(flight);
     if (response) this.early.fail(error);

@@ -14,6 +14,7 @@ import { Piggyback } from '../../core/claims/piggyback.js';
 import type { ResultStore, Saved, StoredResult } from '../../core/contract/result-store.js';
 import { answer, type Claim } from '../../core/contract/store.js';
 import { DEFAULT_WAIT, GRACE, OUT_OF_TOUCH, RESAVE_FOR } from '../../core/time/time-limits.js';
+import { ROLLED_BACK, watchRollback } from '../../core/transactions/rollback.js';
 import { awaitedBy, type Transaction } from '../../core/transactions/transaction.js';
 import { Poller } from '../poller.js';
 import type { Answer, IdempotentCall, Replay } from './call.js';
@@ -82,12 +83,14 @@ class Caller<T> {
   private async follow(flight: Flight): Promise<void> {
     this.cancellation?.throwIfCancelled();
     let unwatch: (() => void) | undefined;
-    const landed = new Promise<StoredResult | undefined | 'busy'>((resolve, reject) => {
+    const landed = new Promise<StoredResult | undefined | 'busy' | 'rolledBack'>((resolve, reject) => {
       unwatch = this.cancellation?.watch(reject);
+      if (this.call.terms.settings.untilCommit) watchRollback(this.transactions, () => resolve('rolledBack'));
       void flight.resultFor(this.transactions).then(resolve);
     });
     const outcome = await orAfter(landed, this.waitLeft(), 'busy').finally(unwatch);
     if (outcome === 'busy') throw this.busy();
+    if (outcome === 'rolledBack') throw this.busy(ROLLED_BACK);
     this.stored = outcome;
   }
 
@@ -113,7 +116,8 @@ class Caller<T> {
       });
     } catch (error) {
       this.stored ??= poller.found;
-      if (!this.stored && error instanceof LockBusyError) throw new LockBusyError(this.lockKey, ASK_AGAIN);
+      if (!this.stored && error instanceof LockBusyError)
+        throw new LockBusyError(this.lockKey, ASK_AGAIN, error.cause);
       // A call that only found the result has no need of the lock, whatever became of it.
       // As with any lock, the work's own error wins over a loss.
       if (this.ran ? 'value' in this.ran.outcome : !this.stored) throw error;
@@ -198,10 +202,10 @@ class Caller<T> {
   }
 
   /** Refuses a call that waited in its instance as the lock would have. */
-  private busy(): Error {
+  private busy(cause?: Error): Error {
     const { lockKey: key, call } = this;
     const ownWork = this.manager.heldLocks().some((lock) => lock.key === key);
-    const error = ownWork ? new LockDeadlockError(key) : new LockBusyError(key, ASK_AGAIN);
+    const error = ownWork ? new LockDeadlockError(key) : new LockBusyError(key, ASK_AGAIN, cause);
     channels.busy.publish({ key, keys: [key], label: call.terms.label, waited: now() - this.start, error });
     return error;
   }
