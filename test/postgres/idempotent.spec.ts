@@ -108,20 +108,27 @@ describe.each(stackNames)('with %s', (name) => {
     });
   });
 
-  // The library cannot see the savepoints that TypeORM makes by itself.
-  if (!name.startsWith('typeorm-transactional')) {
+  const savepoints = {
+    'a savepoint': (work) => db.transaction(work, 'savepoint'),
+    ...(name.includes('nestjs-cls') && { "a savepoint of TypeORM's own": (work) => db.ormSavepoint(work) }),
+  };
+  describe.each(Object.entries(savepoints))('%s in a transaction that commits', (_, savepoint) => {
     it.each([
       ['410', {}, 'RESULT_NOT_KEPT', 0],
       ["a second run with onRollback: 'rerun'", rerun, 'charge-2', 1],
-    ])(
-      'a savepoint that is rolled back in a transaction that commits gives %s',
-      async (_, options, answer, count) => {
-        const { pay, retry, debits } = await startPayments([Idempotent(keyOf, options)]);
-        await db.transaction(() => failureOf(db.transaction(() => pay().then(rollBack), 'savepoint')));
-        expect([await retry(), await debits()]).toEqual([answer, count]);
-      },
-    );
-  }
+    ])('gives %s if it is rolled back', async (_, options, answer, count) => {
+      const { pay, retry, debits } = await startPayments([Idempotent(keyOf, options)]);
+      await db.transaction(() => failureOf(savepoint(() => pay().then(rollBack))));
+      expect([await retry(), await debits()]).toEqual([answer, count]);
+    });
+
+    it('is replayed if it succeeds, whatever becomes of the savepoints inside and after it', async () => {
+      const { pay, retry, debits } = await startPayments([Idempotent(keyOf, rerun)]);
+      const failing = () => failureOf(savepoint(rollBack));
+      await db.transaction(() => savepoint(() => pay().then(failing)).then(failing));
+      expect([await retry(), await debits()]).toEqual(['charge-1', 1]);
+    });
+  });
 
   it("an error out of a joined call is no rollback if the transaction commits, even with 'rerun'", async () => {
     const { pay, retry, debits } = await startPayments([Idempotent(keyOf, rerun)]);

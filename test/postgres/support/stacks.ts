@@ -19,6 +19,8 @@ export interface Stack extends Pick<ModuleMetadata, 'imports' | 'providers'> {
   debit(id: number): Promise<void>;
   /** Adds one of the ORM's event subscribers to the first data source. */
   subscribe?(subscriber: object): void;
+  /** A savepoint that TypeORM makes by itself, without the transaction package. */
+  ormSavepoint?<T>(work: () => Promise<T>): Promise<T>;
   close(): Promise<unknown>;
 }
 
@@ -66,11 +68,13 @@ async function typeormTransactional(connection: Connection, options?: object): P
     'second data source': (work) => runInTransaction(work, { connectionName: 'second' }),
   };
   return {
+    providers: [{ provide: first.constructor, useValue: first }],
     Transactional: () => library.Transactional(),
     transaction: (work, nesting = 'joined') => ways[nesting](work) as any,
     query: (sql) => first.query(sql),
     debit: (id) => debitWithTypeOrm(first.manager, id),
-    subscribe: (subscriber) => first.subscribers.push(subscriber),
+    subscribe: (subscriber) => first.subscribers.unshift(subscriber),
+    ormSavepoint: ways.savepoint,
     close: () => Promise.all([first.destroy(), second.destroy()]),
   };
 }
@@ -102,7 +106,8 @@ async function clsTransactional(connection: Connection): Promise<Stack> {
     transaction: (work, nesting = 'joined') => ways[nesting](work) as any,
     query: (sql) => (host().tx as any).query(sql),
     debit: (id) => debitWithTypeOrm(host().tx as any, id),
-    subscribe: (subscriber) => first.subscribers.push(subscriber),
+    subscribe: (subscriber) => first.subscribers.unshift(subscriber),
+    ormSavepoint: (work) => (host().tx as any).transaction(work),
     close: () => Promise.all([first.destroy(), second.destroy()]),
   };
 }

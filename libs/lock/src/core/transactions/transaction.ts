@@ -56,7 +56,7 @@ export class Transaction {
 
   /** Runs `work` inside it. */
   within<T>(work: () => T): T {
-    return context.run([...stillOpen(context.getStore() ?? NONE), this], work);
+    return context.run([...new Set(stillOpen(context.getStore() ?? NONE)).add(this)], work);
   }
 
   /** Settles once the locks that waited only for this are released. Gives the first loss among its locks. */

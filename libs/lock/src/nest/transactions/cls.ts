@@ -1,8 +1,8 @@
 // @nestjs-cls/transactional has no hooks. Every transaction of its goes through its host's public `withTransaction`,
 // also one from `@Transactional`, so that method is wrapped on the application's own host.
 import type { LockManager } from '../../core/lock-manager.js';
-import type { Outcome } from '../../core/transactions/transaction.js';
-import { type EntityManager, onOutcome } from './typeorm-outcome.js';
+import type { Outcome, Transaction } from '../../core/transactions/transaction.js';
+import { type EntityManager, follow, openSavepoints } from './typeorm-outcome.js';
 
 export interface TransactionHost {
   /** The adapter's client. Only TypeORM's is looked at. */
@@ -16,18 +16,27 @@ export function watchTransactionHost(manager: LockManager, host: TransactionHost
   host.withTransaction = (...args) =>
     opensTransaction(host, args[0]) ? runWatched(args) : withTransaction(...args);
 
+  const typeormManager = (): EntityManager | undefined =>
+    host.isTransactionActive() && host.tx?.connection?.subscribers ? (host.tx as EntityManager) : undefined;
+  manager.transactions.addSource(() => {
+    const entityManager = typeormManager();
+    return entityManager ? openSavepoints(entityManager) : [];
+  });
+
   async function runWatched(args: unknown[]): Promise<unknown> {
     const separate = args[0] === 'REQUIRES_NEW' && host.isTransactionActive();
     const work = args.pop() as (...given: unknown[]) => unknown;
-    let end: ((outcome: Outcome) => Promise<unknown>) | undefined;
+    let current = beginTry(manager, separate);
+    let tries = 0;
     const attempt = async (...given: unknown[]): Promise<unknown> => {
       // MongoDB's driver runs the work again after a conflict, in a new transaction.
-      await end?.('failed');
-      const transaction = manager.transactions.begin();
-      transaction.separate = separate;
-      let ending: Promise<unknown> | undefined;
-      end = (outcome) => (ending ??= transaction.end(outcome));
-      if (host.tx?.connection?.subscribers) onOutcome(host.tx as EntityManager, end);
+      if (tries++ > 0) {
+        await current.end('failed');
+        current = beginTry(manager, separate);
+      }
+      const { transaction, end } = current;
+      const entityManager = typeormManager();
+      if (entityManager) follow(entityManager, transaction, end);
       try {
         return await transaction.within(() => Promise.resolve(work(...given)));
       } catch (error) {
@@ -38,13 +47,27 @@ export function watchTransactionHost(manager: LockManager, host: TransactionHost
     };
     let outcome: Outcome = 'failed';
     try {
-      const value = await withTransaction(...args, attempt);
+      // Not only the work is inside it, since an ORM's subscriber may take a lock just before the commit.
+      const value = await current.transaction.within(() => withTransaction(...args, attempt));
       outcome = 'committed';
       return value;
     } finally {
-      await end?.(outcome);
+      await current.end(outcome);
     }
   }
+}
+
+/** One try of a transaction. Whoever calls `end` waits until its locks have been released. */
+interface Try {
+  readonly transaction: Transaction;
+  readonly end: (outcome: Outcome) => Promise<unknown>;
+}
+
+function beginTry(manager: LockManager, separate: boolean): Try {
+  const transaction = manager.transactions.begin();
+  transaction.separate = separate;
+  let ending: Promise<unknown> | undefined;
+  return { transaction, end: (outcome) => (ending ??= transaction.end(outcome)) };
 }
 
 /** A savepoint counts, since it can be rolled back by itself. */

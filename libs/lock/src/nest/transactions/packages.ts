@@ -1,9 +1,11 @@
-// Finds @nestjs-cls/transactional, MikroORM and @nestjs/cqrs among the application's providers. They are known by their shape, so
-// they need not be installed, and it does not matter how they were loaded.
+// Finds @nestjs-cls/transactional, TypeORM, MikroORM and @nestjs/cqrs among the application's providers. They are known
+// by their shape, so they need not be installed, and it does not matter how they were loaded.
 import type { LockManager } from '../../core/lock-manager.js';
 import { type TransactionHost, watchTransactionHost } from './cls.js';
 import { type EventBus, watchEventBus } from './listeners.js';
 import { type EntityManager, watchMikroOrm } from './mikro-orm.js';
+import { watchDataSource } from './typeorm.js';
+import type { DataSource } from './typeorm-outcome.js';
 
 /** Hosts, ORMs and buses. The providers can be looked through more than once. */
 const watched = new WeakMap<object, LockManager>();
@@ -14,6 +16,7 @@ export function watchTransactions(manager: LockManager, instances: object[]): vo
   for (const instance of instances) {
     if (has<TransactionHost>(instance, 'withTransaction', 'isTransactionActive') && isNew(instance))
       watchTransactionHost(manager, instance);
+    if (has<DataSource>(instance, 'createQueryRunner', 'createEntityManager')) watchDataSource(instance);
     if (has<EventBus>(instance, 'publisher', 'registerSagas') && isNew(instance))
       watchEventBus(manager, instance);
     const em: unknown = Object.getOwnPropertyDescriptor(instance, 'em')?.value ?? instance;

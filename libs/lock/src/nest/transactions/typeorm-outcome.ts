@@ -1,9 +1,15 @@
 // How a transaction of TypeORM's ends shows only in its statements. TypeORM also fails one that has committed, if a
 // subscriber throws afterwards, and `onRollback: 'rerun'` would then run its work again.
-import type { Outcome } from '../../core/transactions/transaction.js';
+import { type Outcome, Transaction } from '../../core/transactions/transaction.js';
+
+export interface DataSource {
+  readonly subscribers: object[];
+  createQueryRunner: unknown;
+  createEntityManager: unknown;
+}
 
 export interface EntityManager {
-  readonly connection: { readonly subscribers: object[] };
+  readonly connection: DataSource;
   readonly queryRunner?: { readonly isTransactionActive: boolean; readonly isReleased: boolean };
 }
 
@@ -14,25 +20,56 @@ export interface QueryEvent {
   readonly rawResults?: { readonly command?: string };
 }
 
-const listeners = new WeakMap<EntityManager, (outcome: Outcome) => unknown>();
+/** What `manager.transaction` makes inside a transaction. It gets its `Transaction` when a call first needs that. */
+interface Savepoint {
+  transaction?: Transaction;
+}
 
-const outcomeSubscriber = {
+type End = (outcome: Outcome) => unknown;
+
+/** A savepoint shares its transaction's entity manager. */
+const followed = new WeakMap<EntityManager, { transaction: Transaction; end: End }>();
+/** Outermost first. */
+const savepoints = new WeakMap<EntityManager, Savepoint[]>();
+
+export const outcomeSubscriber = {
   beforeQuery({ query, manager }: QueryEvent): void {
-    if (query === 'ROLLBACK') listeners.get(manager)?.('failed');
+    if (query === 'ROLLBACK') followed.get(manager)?.end('failed');
+    else if (query.startsWith('ROLLBACK TO SAVEPOINT typeorm_')) endSavepoint(manager, 'failed');
   },
   afterQuery({ query, manager, success, rawResults }: QueryEvent): void {
+    if (!success) return;
     // After an SQL error that the application has caught, PostgreSQL answers a COMMIT with ROLLBACK.
-    if (query === 'COMMIT' && success)
-      listeners.get(manager)?.(rawResults?.command === 'ROLLBACK' ? 'failed' : 'committed');
+    if (query === 'COMMIT')
+      followed.get(manager)?.end(rawResults?.command === 'ROLLBACK' ? 'failed' : 'committed');
+    else if (query.startsWith('SAVEPOINT typeorm_'))
+      savepoints.set(manager, [...(savepoints.get(manager) ?? []), {}]);
+    else if (query.startsWith('RELEASE SAVEPOINT typeorm_')) endSavepoint(manager, 'committed');
   },
 };
 
-export function subscribe({ connection: { subscribers } }: EntityManager, subscriber: object): void {
+function endSavepoint(entityManager: EntityManager, outcome: Outcome): void {
+  void savepoints.get(entityManager)?.pop()?.transaction?.end(outcome);
+}
+
+export function subscribe({ subscribers }: DataSource, subscriber: object): void {
   if (!subscribers.includes(subscriber)) subscribers.push(subscriber);
 }
 
-/** A savepoint shares its transaction's entity manager, and is not followed. */
-export function onOutcome(entityManager: EntityManager, listener: (outcome: Outcome) => unknown): void {
-  if (!listeners.has(entityManager)) listeners.set(entityManager, listener);
-  subscribe(entityManager, outcomeSubscriber);
+/** Calls `end` when the entity manager's statements show how `transaction` has ended. */
+export function follow(entityManager: EntityManager, transaction: Transaction, end: End): void {
+  if (!followed.has(entityManager)) followed.set(entityManager, { transaction, end });
+  subscribe(entityManager.connection, outcomeSubscriber);
+}
+
+export function openSavepoints(entityManager: EntityManager): Transaction[] {
+  const outer = followed.get(entityManager)?.transaction;
+  if (!outer) return [];
+  return (savepoints.get(entityManager) ?? []).map((savepoint) => {
+    if (savepoint.transaction) return savepoint.transaction;
+    const transaction = new Transaction();
+    // On a broken connection, no statement ends the savepoint.
+    void outer.ended.then((outcome) => transaction.end(outcome));
+    return (savepoint.transaction = transaction);
+  });
 }

@@ -4,7 +4,15 @@ import type { EventEmitter } from 'node:events';
 import type { LockManager } from '../../core/lock-manager.js';
 import { Transaction } from '../../core/transactions/transaction.js';
 import { typeormTransactionalStorage } from '../optional.cjs';
-import { type EntityManager, onOutcome, type QueryEvent, subscribe } from './typeorm-outcome.js';
+import {
+  type DataSource,
+  type EntityManager,
+  follow,
+  openSavepoints,
+  outcomeSubscriber,
+  type QueryEvent,
+  subscribe,
+} from './typeorm-outcome.js';
 
 const HOOKS = '@transactional/hook';
 const MANAGER = '@transactional/data-source/';
@@ -18,17 +26,42 @@ interface Store {
 }
 
 interface Storage {
-  readonly driver?: { readonly store?: Store | null };
+  readonly driver?: { readonly store?: Store | null; get(key: string): unknown };
 }
 
+/** Set if the package is installed. */
+let storage: Storage | undefined;
 const transactions = new WeakMap<EntityManager, Transaction>();
+/** By its hooks, the entity manager of a transaction that has begun. */
+const begun = new WeakMap<EventEmitter, EntityManager>();
+const commitSent = new WeakSet<EntityManager>();
+
+/**
+ * The package takes the entity manager out of the context before TypeORM calls `beforeTransactionCommit`. A lock that
+ * a subscriber takes there would be released before the commit, so until then the hooks lead to the entity manager.
+ */
+const startSubscriber = {
+  afterTransactionStart({ manager }: Pick<QueryEvent, 'manager'>): void {
+    const hooks = storage?.driver?.get(HOOKS) as EventEmitter | undefined;
+    if (hooks && !begun.has(hooks)) begun.set(hooks, manager);
+  },
+  beforeQuery({ query, manager }: QueryEvent): void {
+    if (query === 'COMMIT') commitSent.add(manager);
+  },
+};
+
+/** Call it at start-up if possible, since a transaction's savepoints may begin before its first lock is taken. */
+export function watchDataSource(dataSource: DataSource): void {
+  if (!storage) return;
+  for (const subscriber of [startSubscriber, outcomeSubscriber]) subscribe(dataSource, subscriber);
+}
 
 export function watchTypeorm(manager: LockManager): void {
-  const storage: Storage | undefined = typeormTransactionalStorage();
+  storage = typeormTransactionalStorage();
   if (!storage) return;
   const subscriber = commitGuard(manager);
   manager.transactions.addSource(() => {
-    const store = storage.driver?.store;
+    const store = storage?.driver?.store;
     return store ? openTransactions(layersOf(store), subscriber) : [];
   });
 }
@@ -62,23 +95,30 @@ function openTransactions(layers: Layer[], subscriber: object): Transaction[] {
   const open = new Set<Transaction>();
   const sources = new Set<string>();
   for (const layer of layers) {
+    const hooks = layer.get(HOOKS) as EventEmitter;
     for (const [name, value] of layer) {
-      if (!name.startsWith(MANAGER) || !isOpen(value as EntityManager | null)) continue;
-      const entityManager = value as EntityManager;
-      const transaction = transactionOf(entityManager, layer.get(HOOKS) as EventEmitter);
-      // The package has no savepoints, so a second transaction on one data source has its own connection.
+      const entityManager =
+        name.startsWith(MANAGER) && ((value as EntityManager | null) ?? beforeCommit(hooks));
+      if (!entityManager || !isOpen(entityManager)) continue;
+      const transaction = transactionOf(entityManager, hooks);
+      // The package makes no savepoints, so a second transaction on one data source has its own connection.
       if (!open.has(transaction)) transaction.separate = sources.has(name);
-      open.add(transaction);
+      for (const each of [transaction, ...openSavepoints(entityManager)]) open.add(each);
       sources.add(name);
-      subscribe(entityManager, subscriber);
+      watchDataSource(entityManager.connection);
+      subscribe(entityManager.connection, subscriber);
     }
   }
   return [...open];
 }
 
+function beforeCommit(hooks: EventEmitter): EntityManager | undefined {
+  const entityManager = begun.get(hooks);
+  return entityManager && !commitSent.has(entityManager) ? entityManager : undefined;
+}
+
 /** The hooks of a transaction that has ended stay in the context, and never fire again. */
-function isOpen(entityManager: EntityManager | null): boolean {
-  const runner = entityManager?.queryRunner;
+function isOpen({ queryRunner: runner }: EntityManager): boolean {
   // After a failed ROLLBACK, the runner is released but still says that its transaction is active.
   return runner !== undefined && runner.isTransactionActive && !runner.isReleased;
 }
@@ -87,7 +127,7 @@ function transactionOf(entityManager: EntityManager, hooks: EventEmitter): Trans
   const known = transactions.get(entityManager);
   if (known) return known;
   const transaction = new Transaction();
-  onOutcome(entityManager, (outcome) => transaction.end(outcome));
+  follow(entityManager, transaction, (outcome) => transaction.end(outcome));
   // The hooks also fire where no statement tells. Ours go first, since one that throws stops those behind it.
   hooks.prependOnceListener('commit', () => void transaction.end('committed'));
   hooks.prependOnceListener('rollback', () => void transaction.end('failed'));
