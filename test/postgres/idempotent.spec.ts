@@ -61,6 +61,20 @@ describe.each(stackNames)('with %s', (name) => {
     expect(complaints()).toEqual([]);
   });
 
+  it('a transaction that has only waited for a result keeps no lock', async () => {
+    const other = await start();
+    const { locks, key } = await start();
+    const [working, mayEnd] = [gate(), gate()];
+    const first = other.locks.idempotent(key, () => (working.open(), mayEnd.then(() => 'paid')));
+    await working;
+    await db.transaction(async () => {
+      const duplicate = locks.idempotent(key, () => 'ran again');
+      await eventually(async () => expect(await inUse()).toMatchObject([{ waiting: 1 }]), 5000);
+      mayEnd.open();
+      expect([await first, await duplicate, await inUse()]).toEqual(['paid', 'paid', []]);
+    });
+  });
+
   describe.each([
     ['is rolled back', rollBack],
     ['fails at its COMMIT', () => db.query(FAIL_AT_COMMIT)],
@@ -100,6 +114,41 @@ describe.each(stackNames)('with %s', (name) => {
     it("succeeds at its second try with onRollback: 'rerun'", async () => {
       const { pay, id, debits } = await startPayments(around(Idempotent(keyOf, rerun)), failOnce);
       expect([await pay(), await duplicateOf(id), await debits()]).toEqual(['charge-2', 'charge-2', 1]);
+    });
+
+    describe.each([
+      ['the same process', (pay) => pay()],
+      [
+        'another process',
+        (_, id) =>
+          servers.rival.run(
+            ({ locks }, key, id) =>
+              locks.idempotent(key, () => locks.withLock(`wallet:${id}`, () => 'ran again', { wait: '2s' })),
+            keyOf(id),
+            id,
+          ),
+      ],
+    ])('a duplicate from %s that comes between two tries', (_, duplicate) => {
+      it.each([
+        ['fails at its COMMIT', () => db.query(FAIL_AT_COMMIT)],
+        ['throws', rollBack],
+      ])("gets the third try's result, when each earlier try %s", async (_, fail) => {
+        const decorators = around(Idempotent(keyOf, rerun));
+        const charged = gate();
+        let second: Promise<unknown>;
+        async function afterCharge() {
+          charged.open();
+          if (charges === 1) await eventually(() => expect(second).toBeDefined());
+          if (charges < 3) await fail();
+        }
+        decorators[0] = Retryable({ maxAttempts: 2, backOff: 200, useConsoleLogger: false });
+        const { pay, id, debits } = await startPayments(decorators, afterCharge);
+        const first = pay();
+        await charged;
+        second = duplicate(pay, id);
+        expect(await Promise.all([first, second])).toEqual(['charge-3', 'charge-3']);
+        expect([await debits(), complaints()]).toEqual([1, []]);
+      });
     });
 
     it('ends in 410 by default', async () => {

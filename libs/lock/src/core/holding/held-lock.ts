@@ -22,7 +22,7 @@ export class HeldLock implements Lock, LossListener {
   readonly #entries: readonly Entry[];
   readonly #label: string;
   readonly #since: number;
-  readonly #keptBy: readonly Transaction[];
+  #keptBy: readonly Transaction[];
   /** The lock that its caller holds, which may be another application's. */
   #caller = HeldLock.#firstInUse(context.getStore());
   /** The call has given the lock up. A transaction may still keep its leases. */
@@ -140,7 +140,7 @@ export class HeldLock implements Lock, LossListener {
     if (this.#workDone || this.#outlasting) return Promise.resolve(false);
     const transactions = stillOpen(this.#keptBy);
     if (transactions.length < this.#keptBy.length) this.#logIfLeftBehind();
-    if (transactions.length > 0 && !this.loss) this.#keepFor(transactions);
+    if (transactions.length > 0 && !this.loss) this.#keepUntilEnded(transactions);
     else this.#end(now());
     this.#workDone = true;
     return leaveAll(this.#entries);
@@ -151,6 +151,11 @@ export class HeldLock implements Lock, LossListener {
     const [entry] = this.#entries;
     const last = this.#entries.length === 1 && entry.alone && !this.#outlasting && this.#keptBy.length === 0;
     return last ? entry.lease.releaseWith(write) : write();
+  }
+
+  /** For work that waits for its transactions by itself, and then knows whether they still need the lock. */
+  keepFor(what: 'open transactions' | 'nothing'): void {
+    this.#keptBy = what === 'nothing' ? [] : stillOpen(this.#keptBy);
   }
 
   /** Puts the release off until `rest` has settled. It is for work that goes on after it has returned. */
@@ -201,7 +206,7 @@ export class HeldLock implements Lock, LossListener {
     return `Lock ${inspect({ key: this.key, id: this.id, token: this.token }, { breakLength: Infinity })}`;
   }
 
-  #keepFor(transactions: readonly Transaction[]): void {
+  #keepUntilEnded(transactions: readonly Transaction[]): void {
     const releases = this.#entries.map((entry) => entry.keepFor(transactions));
     const released = allEnded(transactions).then(() => {
       this.#end(now());

@@ -36,6 +36,10 @@ export class Flight {
       this.outcomes.set(transaction, transaction.outerCode ? this.follow(transaction, layers) : transaction);
   }
 
+  get hasLanded(): boolean {
+    return this.landed !== undefined;
+  }
+
   async result(): Promise<StoredResult | undefined> {
     while (!this.landed) await this.change();
     return this.landed.result;

@@ -21,6 +21,7 @@ import type { Answer, IdempotentCall, Replay } from './call.js';
 import { isRepeated, readHead } from './fingerprint.js';
 import { type EarlyAnswer, FirstRun } from './first-run.js';
 import { Flight } from './flight.js';
+import { Flights } from './flights.js';
 import { decodeResult, encodeResult, SAVED_LATE } from './kept-result.js';
 
 /** How often a call that waits for the lock looks for the result, since the lock can outlast its storing. */
@@ -31,7 +32,7 @@ const ASK_AGAIN = 1000;
 
 type Read = (expiresAt: number) => ReturnType<ResultStore['read']>;
 
-const flights = new WeakMap<LockManager, Map<string, Flight>>();
+const flights = new WeakMap<LockManager, Flights>();
 
 /**
  * Runs the work unless it has a remembered result. Gives what the work gave, or that result.
@@ -66,11 +67,11 @@ class Caller<T> {
 
   async run(): Promise<Answer<T>> {
     const { manager, call } = this;
-    if (!flights.has(manager)) flights.set(manager, new Map());
+    if (!flights.has(manager)) flights.set(manager, new Flights());
     const own = flights.get(manager)!;
     this.stored = await this.look(this.cancellation);
     while (!this.stored && !this.ran) {
-      const flight = own.get(call.key);
+      const flight = own.find(call.key, this.transactions);
       await (flight ? this.follow(flight) : this.lead(own));
     }
     const { stored, ran } = this;
@@ -95,13 +96,13 @@ class Caller<T> {
   }
 
   /** Queues for the lock, and runs the work under it unless a result turns up first. */
-  private async lead(own: Map<string, Flight>): Promise<void> {
-    const { key, terms } = this.call;
+  private async lead(own: Flights): Promise<void> {
+    const { key, terms, policy } = this.call;
     // A route's response still comes through the outer code, so that is followed in any case.
     const flight = new Flight(
       this.transactions.filter(({ outerCode }) => terms.settings.untilCommit || outerCode),
     );
-    own.set(key, flight);
+    own.add(key, this.transactions, flight);
     const poller = new Poller(this.manager.scheduler(), LOOK_EVERY, () => this.look());
     const settings = { ...terms.settings, wait: this.waitLeft(), signal: undefined };
     const cancellation = either(this.cancellation, poller.cancellation);
@@ -110,7 +111,9 @@ class Caller<T> {
     );
     try {
       const request = { keys: [this.lockKey], label: terms.label, settings, cancellation, piggyback };
-      await this.manager.run(request, (lock) => {
+      // After a run that leaves no result, the transactions around it keep this lock, as they keep the work's own locks.
+      // Otherwise a duplicate could take it and wait for those, while their next try waits for that duplicate.
+      await this.manager.run({ ...request, writes: true, policy }, (lock) => {
         poller.stop();
         return this.runUnlessDone(lock, flight, (expiresAt) => piggyback.ask(expiresAt));
       });
@@ -123,7 +126,7 @@ class Caller<T> {
       if (this.ran ? 'value' in this.ran.outcome : !this.stored) throw error;
     } finally {
       poller.stop();
-      own.delete(key);
+      own.remove(key, flight);
       flight.land(this.stored);
     }
   }
@@ -139,13 +142,14 @@ class Caller<T> {
       // The work has not run, so a loss here is no more than an outage.
       throw lock.loss ? new LockUnavailableError(lock.key, lock.loss.cause) : error;
     }
-    if (this.stored) return;
+    if (this.stored) return lock.keepFor('nothing');
 
     const run = new FirstRun(this.manager, call, flight, lock, this.early);
     await run.work();
     this.ran = run;
     const result = await run.result();
     if (result || 'value' in run.outcome) publish(call, 'run');
+    lock.keepFor(result ? 'nothing' : 'open transactions');
     if (!result) return;
     const sentAt = now();
     const saved = await this.save(result, lock).catch(() => undefined);
