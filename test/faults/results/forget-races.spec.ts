@@ -1,5 +1,5 @@
 // A forgotten result that a loss of data brings back must not displace the run that followed it.
-import { keptOut, newsSpread } from '../../recovery/losses';
+import { keptOut, member, newsSpread } from '../../recovery/losses';
 import { host } from '../../support/network/ports';
 import { startProxy } from '../../support/network/proxy';
 import { synced } from '../../support/servers';
@@ -78,6 +78,48 @@ scenario('a snapshot does not bring back the first of two forgotten runs', ['sin
   await server.restart({ snapshot: true });
 
   expect(await locks.idempotent('prices', () => 'third', patient)).toBe('third');
+});
+
+scenario(
+  'an instance that never heard of a forget does not replay that result',
+  ['single'],
+  async (world) => {
+    const server = await world.start();
+    const { locks, route } = await member(world, server, { ttl: '20s' });
+    await locks.idempotent('pay', () => 'first');
+    await server.client.save();
+    await locks.forgetResult('pay');
+    const newcomer = await world.service(server);
+    await newsSpread();
+    route.refuse();
+    await server.restart({ snapshot: true });
+    await keptOut(world, newcomer);
+
+    const answer = newcomer.idempotent('pay', () => 'second', patient);
+    await newcomer.inspect('pay');
+    route.heal();
+
+    expect(await answer).toBe('second');
+  },
+);
+
+scenario('the quiet period lasts until a slow link has carried every erasure', ['single'], async (world) => {
+  const server = await world.start();
+  const link = world.own(await startProxy(server));
+  const locks = await world.service({ lockOptions: { redis: link.url } }, { ttl: '20s' });
+  await world.granting(locks);
+  const keys = Array.from({ length: 1500 }, (_, number) => `${number}:`.padEnd(900, 'x'));
+  await Promise.all(keys.map((key) => locks.idempotent(key, () => 'first')));
+  await server.client.save();
+  for await (const result of locks.listResults()) await locks.forgetResult(result);
+  const newcomer = await world.service(server);
+  await newsSpread();
+  link.limit(2_500_000);
+
+  await server.restart({ snapshot: true });
+
+  const answers = await Promise.all(keys.map((key) => newcomer.idempotent(key, () => 'second', patient)));
+  expect(new Set(answers)).toEqual(new Set(['second']));
 });
 
 scenario('a forget that waited for Redis erases the latest run', ['replicated'], async (world) => {

@@ -1,6 +1,8 @@
 // What a promoted replica lacks is put back by the instances that ran the work, unless it was meant to be gone.
+import type { LockService } from 'nestjs-locked';
 import { startProxy } from '../../support/network/proxy';
 import { synced } from '../../support/servers';
+import { addressOf, commandLine } from '../../recovery/command-line';
 import { keptOut, newsSpread } from '../../recovery/losses';
 import { outcome, PATIENT, scenario, until, World } from '../harness';
 
@@ -91,6 +93,32 @@ scenario(
   },
 );
 
+scenario('nobody is told that a result is gone while it may be put back', ['replicated'], async (world) => {
+  const { a, b, address, replica, depose } = await behindAddress(world, { ttl: '30s' });
+  await b.close();
+  await depose();
+  await a.idempotent('pay', () => 'first');
+  // A comes late.
+  address.refuse();
+  address.target = replica.port;
+  address.cut();
+  const other = await world.service(replica);
+  await keptOut(world, other);
+
+  const refusal = { code: 1, out: '', err: expect.stringContaining('lost data just now') };
+  const [listed, ...commands] = await Promise.all([
+    outcome(other.listResults()[Symbol.asyncIterator]().next()),
+    ...[['forget', 'pay'], ['results'], ['release', 'pay']].map((args) =>
+      commandLine(...args, ...addressOf(replica)),
+    ),
+  ]);
+  expect([listed, ...commands]).toEqual(['LOCK_UNAVAILABLE', refusal, refusal, refusal]);
+
+  address.heal();
+  await world.granting(other);
+  expect(await commandLine('forget', 'pay', ...addressOf(replica))).toMatchObject({ code: 0 });
+});
+
 scenario('a result that only the former primary has forgotten stays gone', ['replicated'], async (world) => {
   const { a, b, primary, replica, depose, move } = await behindAddress(world);
   const large = 'x'.repeat(200_000);
@@ -126,19 +154,38 @@ scenario('the run that follows a forgotten one is put back', ['replicated'], asy
   expect(await (await move()).idempotent('pay', () => 'third')).toBe('second');
 });
 
-scenario('new work does not wait until every result has been put back', ['replicated'], async (world) => {
-  const { a, address, replica, depose, move } = await behindAddress(world, { ttl: '10s' });
+async function runMany(locks: LockService, count: number, bytes: number) {
+  for (let number = 0; number < count; number++)
+    await locks.idempotent(`old:${number}`, () => 'x'.repeat(bytes));
+}
+
+scenario(
+  'a duplicate waits until a slow link has brought every result back',
+  ['replicated'],
+  async (world) => {
+    const { a, address, depose, move } = await behindAddress(world, { ttl: '20s' });
+    await depose();
+    await runMany(a, 250, 20_000);
+    // The newest go first, so the oldest arrives after about seven seconds.
+    address.limit(8_000_000);
+
+    const work = jest.fn();
+    await (await move()).idempotent('old:0', work, { wait: PATIENT });
+
+    expect(work).not.toHaveBeenCalled();
+  },
+);
+
+scenario('results that the new primary has are not sent again', ['replicated'], async (world) => {
+  const { a, replica, depose, move } = await behindAddress(world);
+  await runMany(a, 100, 20_000);
   await depose();
-  for (let number = 0; number < 400; number++) await a.idempotent(`old:${number}`, () => 'x'.repeat(20_000));
-  // The newest go first, so the oldest arrives after about ten seconds.
-  const oldestIsBack = async () => (await replica.client.exists('lock:~locked:result:old:0')) === 1;
-  address.limit(8_000_000);
-  await move();
+  const received = async () => Number((await replica.info()).total_net_input_bytes);
+  const before = await received();
 
-  expect(await a.idempotent('new', () => 'ran', { wait: PATIENT })).toBe('ran');
+  await world.granting(await move());
 
-  expect(await oldestIsBack()).toBe(false);
-  await until(oldestIsBack, 'the oldest result', PATIENT);
+  expect((await received()) - before).toBeLessThan(1_000_000);
 });
 
 scenario('without channels, a forgotten result does not beat the next one', ['replicated'], async (world) => {

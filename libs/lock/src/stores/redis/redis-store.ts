@@ -27,6 +27,8 @@ import { type Context, type Operation, Pending, type RedisSettings } from './bat
 import { RedisJobs } from './features/redis-jobs.js';
 import { RedisRates } from './features/redis-rates.js';
 import { RedisResults } from './features/redis-results.js';
+import { whileProgressing } from './recovery/put-back.js';
+import { QUIET } from './server.js';
 import { SetupError } from './setup-error.js';
 import { Sweeper } from './cleanup/sweeper.js';
 import type { Target } from './connection/target.js';
@@ -44,7 +46,7 @@ export class RedisStore implements Store, Context {
   readonly results = new RedisResults(
     this,
     (name) => this.topology?.route(name)?.replicaCheck,
-    (pattern) => this.scanType(pattern, 'string'),
+    (pattern) => this.scanResults(pattern),
   );
   starting = true;
   private readonly monitor: Monitor;
@@ -112,7 +114,8 @@ export class RedisStore implements Store, Context {
 
   async restoreRecords(flushed: boolean): Promise<void> {
     const wanted = (): boolean => !this.closed;
-    await Promise.all([this.recipes.jobs.restore(flushed, wanted), this.results.restore(flushed, wanted)]);
+    const turns = whileProgressing([this.recipes.jobs.restore(flushed, wanted)]);
+    await Promise.all([turns, this.results.restore(flushed, wanted)]);
   }
 
   hearForgotten(message: string): void {
@@ -186,6 +189,14 @@ export class RedisStore implements Store, Context {
       if (!seen.has(name)) yield name;
       seen.add(name);
     }
+  }
+
+  /** In a quiet period it would miss the results that have yet to be put back. */
+  private async *scanResults(pattern: string): AsyncIterable<string> {
+    const quiet = (): boolean => this.servers().some(({ membership }) => membership.incomplete);
+    await pollUntil(() => !quiet(), DEFAULT_WAIT);
+    if (quiet()) throw QUIET;
+    yield* this.scanType(pattern, 'string');
   }
 
   /** SCAN may give a name twice. */

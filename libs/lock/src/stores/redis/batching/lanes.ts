@@ -65,10 +65,11 @@ export class Lanes {
       let taken = 0;
       for (; taken < waiting.length && batch.length < size && budget.left > 0; taken++) {
         const { operation } = waiting[taken];
-        if (batch.length > 0 && bytes + operation.id.length > BATCH_BYTES) break;
+        const length = operation.key.length + operation.id.length;
+        if (batch.length > 0 && bytes + length > BATCH_BYTES) break;
         if (!wanted(waiting[taken])) continue;
         batch.push(waiting[taken]);
-        bytes += operation.id.length;
+        bytes += length;
         budget.left -= weightOf(operation);
       }
       waiting.splice(0, taken);

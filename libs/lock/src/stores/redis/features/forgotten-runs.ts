@@ -4,65 +4,65 @@ import { answer, type Reply } from '../../../core/contract/store.js';
 import type { Context, Operation } from '../batching/operation.js';
 import { putBack } from '../recovery/put-back.js';
 import { RESULTS, Saver, TRACE_KEPT } from '../scripts/results.js';
-import { RecentResults } from './recent-results.js';
 
 type Lane = Pick<Operation, 'expiresAt' | 'bulk'>;
 
-/** How many runs of one key are remembered. All of them are sent ahead of each call on that key. */
-const RUNS_MAX = 16;
+/** How many keys are remembered, and how many runs of each. */
+const [KEYS_MAX, RUNS_MAX] = [10_000, 16];
+/** How long a key is remembered at least. By default, Redis's last snapshot is never older than that. */
+const REMEMBERED_FOR = 3_600_000;
 
-/** For each key, the last runs whose results this instance knows to have been forgotten lately. */
+interface Runs {
+  /** Newest first. */
+  readonly ids: readonly string[];
+  readonly forgottenAt: number;
+}
+
+/** For each key, the last runs whose results this instance knows to have been forgotten. */
 export class ForgottenRuns {
-  /** A key's `text` has the ids of its runs, newest first, with spaces between. */
-  private readonly runs = new RecentResults(TRACE_KEPT);
+  /** Oldest first. Only a new entry drops old ones, so none is dropped while Redis is down. */
+  private readonly byKey = new Map<string, Runs>();
 
   constructor(private readonly context: Context) {}
 
   has(key: string, id: string): boolean {
-    return this.idsOf(key).includes(id);
+    return this.byKey.get(key)?.ids.includes(id) === true;
   }
 
   add(key: string, id: string): void {
     if (this.has(key, id)) return;
-    const text = [id, ...this.idsOf(key)].slice(0, RUNS_MAX).join(' ');
-    this.runs.add({ key, id, text, keep: 0, savedAt: now() });
-  }
-
-  clear(): void {
-    this.runs.clear();
-  }
-
-  /** Call it just before an operation on the key is submitted, with what decides that operation's lane. */
-  eraseAhead(key: string, lane: Lane, saver?: number): void {
-    const ids = this.runs.get(key)?.text;
-    // A trace keeps out all that is put back, so a sender whose own run came later deletes that too.
-    if (ids) void this.erase(key, ids, lane, saver === Saver.PutBack ? 'makeWay' : 'forgetAgain');
-  }
-
-  eraseAll(wanted: () => boolean): void {
-    for (const { key, id, text } of this.runs.newestFirst()) {
-      void putBack(
-        () => wanted() && this.has(key, id),
-        () => this.erase(key, text, { bulk: true }, 'forgetAgain'),
-      );
+    const ids = [id, ...(this.byKey.get(key)?.ids ?? [])].slice(0, RUNS_MAX);
+    this.byKey.delete(key);
+    this.byKey.set(key, { ids, forgottenAt: now() });
+    for (const [oldest, { forgottenAt }] of this.byKey) {
+      if (this.byKey.size <= KEYS_MAX && now() < forgottenAt + REMEMBERED_FOR) break;
+      this.byKey.delete(oldest);
     }
   }
 
-  private idsOf(key: string): string[] {
-    return this.runs.get(key)?.text.split(' ') ?? [];
+  clear(): void {
+    this.byKey.clear();
   }
 
-  private erase(key: string, ids: string, lane: Lane, action: string): Reply<{ status: 'ok' }> {
-    const name = this.context.names.result(key);
-    const operation = {
-      script: RESULTS,
-      key: name,
-      action,
-      id: ids,
-      keepFor: TRACE_KEPT,
-      bytes: 0,
-      decode: answer,
-    };
-    return this.context.submit({ ...operation, ...lane });
+  /** Call it just before a write to the key is submitted, with what decides that write's lane. */
+  eraseAhead(key: string, lane: Lane, saver?: number): void {
+    // A trace keeps out all that is put back, so a sender whose own run came later deletes that too.
+    if (this.byKey.has(key)) void this.erase(key, lane, saver === Saver.PutBack ? 'makeWay' : 'forgetAgain');
+  }
+
+  eraseAll(wanted: () => boolean): Promise<unknown>[] {
+    return [...this.byKey.keys()].reverse().map((key) =>
+      putBack(
+        () => wanted() && this.byKey.has(key),
+        () => this.erase(key, { bulk: true }, 'forgetAgain'),
+      ),
+    );
+  }
+
+  private erase(key: string, lane: Lane, action: string): Reply<{ status: 'ok' }> {
+    const { names } = this.context;
+    const id = this.byKey.get(key)!.ids.join(' ');
+    const operation = { script: RESULTS, key: names.result(key), action, id, keepFor: TRACE_KEPT, bytes: 0 };
+    return this.context.submit({ ...operation, ...lane, decode: answer });
   }
 }

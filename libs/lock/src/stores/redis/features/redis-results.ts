@@ -5,7 +5,7 @@ import { answer, failure } from '../../../core/contract/store.js';
 import { OUT_OF_TOUCH, RESAVE_FOR } from '../../../core/time/time-limits.js';
 import { BATCH_BYTES } from '../batching/lanes.js';
 import type { Context, Operation, Outcome } from '../batching/operation.js';
-import { putBack } from '../recovery/put-back.js';
+import { putBack, whileProgressing } from '../recovery/put-back.js';
 import { RESULTS, Saver, SHORT_READ, TRACE_KEPT } from '../scripts/results.js';
 import { Code } from '../scripts/script.js';
 import { onlyIfHeld, thenRelease } from './beside-lock.js';
@@ -54,7 +54,6 @@ export class RedisResults implements ResultStore {
     const bytes = this.reading < LONG_READS_MAX && !this.transfers.has(key) ? PIECE : SHORT_READ;
     const action = `${beforeRun ? 'readBeforeRun' : 'read'} ${bytes}`;
     const operation = this.operation(key, { action, id: '', expiresAt, bytes });
-    this.forgotten.eraseAhead(key, { expiresAt });
     this.reading++;
     const found = await this.context.submit(onlyIfHeld(operation, this.context.names, ifHeld));
     this.reading--;
@@ -96,19 +95,18 @@ export class RedisResults implements ResultStore {
     return { ...saved, value: { result: kept.value, replicated } };
   }
 
-  /** After a loss of data, saves the recent results again. What was forgotten lately is erased again afterwards. */
-  async restore(flushed: boolean, wanted: () => boolean): Promise<void> {
+  /** After a loss of data, erases the forgotten results again, and saves the recent ones that are missing. */
+  restore(flushed: boolean, wanted: () => boolean): Promise<void> {
     // Test suites flush Redis in order to run their work again.
     if (flushed) for (const each of [this.recent, this.forgotten]) each.clear();
-    const saveAgain = ({ key, id, text, keep, savedAt }: RecentResult): Promise<unknown> => {
-      const timeLeft = (): number => Math.ceil(savedAt + keep - now());
-      return putBack(
-        () => wanted() && this.recent.has(key, id) && timeLeft() > 0,
-        () => this.write(key, text, { keep: Math.max(timeLeft(), 1), saver: Saver.PutBack }),
-      );
-    };
-    await Promise.all(this.recent.newestFirst().map(saveAgain));
-    this.forgotten.eraseAll(wanted);
+    const erasures = this.forgotten.eraseAll(wanted);
+    const saves = this.recent.newestFirst().map((result) =>
+      putBack(
+        () => wanted() && this.recent.has(result.key, result.id),
+        () => this.saveIfMissing(result),
+      ),
+    );
+    return whileProgressing([...erasures, ...saves], () => this.pieceArrivedAt);
   }
 
   /** Takes an announcement from the channel of forgotten results. */
@@ -187,6 +185,16 @@ export class RedisResults implements ResultStore {
       expiresAt,
     }));
     return pieces.status === 'ok' ? answer(parse(start + pieces.value.flat().join(''))) : pieces;
+  }
+
+  /** Asks first, since a promoted replica has nearly all, and the quiet period lasts until the rest have arrived. */
+  private async saveIfMissing({ key, id, text, keep, savedAt }: RecentResult): Reply<Answer<Outcome>> {
+    const found = await this.submit(key, { action: `inspect ${id.length + 1}`, id: '', bytes: 0 });
+    if (found.status !== 'ok') return found;
+    const isThere = found.value !== Code.Gone && runOf((found.value as Beginning)[0]) === id;
+    const timeLeft = Math.ceil(savedAt + keep - now());
+    if (isThere || timeLeft <= 0 || !this.recent.has(key, id)) return found;
+    return this.write(key, text, { keep: timeLeft, saver: Saver.PutBack });
   }
 
   /** Gives what `saveWhole` gives. */

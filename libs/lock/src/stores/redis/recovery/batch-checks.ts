@@ -84,9 +84,9 @@ export class BatchChecks {
   }
 
   private mode(serverTime: number): string {
-    const { state } = this.membership;
+    const { state, incomplete } = this.membership;
+    if (incomplete) return Mode.Quiet;
     if (this.context.settings.role === 'observer') return Mode.Looking;
-    if (state?.epoch.quiet) return Mode.Quiet;
     if (!state?.epoch.inherited) return Mode.Open;
     const { since, left } = state.epoch;
     return recoveredMode(since, serverTime < since + 2 * state.longest, left);

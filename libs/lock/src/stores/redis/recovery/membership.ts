@@ -10,14 +10,8 @@ import type { Context } from '../batching/operation.js';
 import { LeftoverScan } from '../cleanup/leftover-scan.js';
 import { Connection, type Endpoint } from '../connection/connection.js';
 import { type EvictionVerdict, judgeEviction } from '../connection/eviction.js';
-import {
-  type Abilities,
-  type Info,
-  partOfCluster,
-  probe,
-  readInfo,
-  sampleKeys,
-} from '../connection/probe.js';
+import { type Abilities, type Info, partOfCluster, probe, sampleKeys } from '../connection/probe.js';
+import { type Look, look } from '../connection/look.js';
 import { Pulse } from '../connection/pulse.js';
 import { Subscriber } from '../connection/subscriber.js';
 import type { Records } from '../names.js';
@@ -67,8 +61,8 @@ export class Membership {
     () => this.interval(),
   );
   private recognizer: Recognizer | undefined;
-  /** The server was only looked at, and has no roster on which a lease could be announced. */
-  private looking = false;
+  /** Set if the server was only looked at, so that there is no roster on which a lease could be announced. */
+  private looked: Look | undefined;
   private mustBegin = false;
   /** Counts calls of `doubt`, so that a heartbeat which was sent before one of them does not settle it. */
   private doubts = 0;
@@ -102,9 +96,14 @@ export class Membership {
     return this.state?.epoch.quiet === true;
   }
 
+  /** As `quiet`, but also for an observer, which must not take a lock or a result that is not back yet for gone. */
+  get incomplete(): boolean {
+    return this.quiet || this.looked?.quiet === true;
+  }
+
   /** The longest lease that may be asked for, since a successor of this server would wait that long for it. */
   get provenLease(): number {
-    return this.looking ? Infinity : this.proof.proven;
+    return this.looked ? Infinity : this.proof.proven;
   }
 
   /** The server's time until which this instance's renewals put back leases that the server has lost, or 0. */
@@ -231,7 +230,7 @@ export class Membership {
         const { sign } = (this.abilities ??= await probe(connection, names, spare, routed));
         if (this.recognizer?.sign !== sign) this.recognizer = new Recognizer(connection, sign);
         await this.beat(names.records(leaseRecord), this.recognizer);
-      } else await this.lookOnly(routed);
+      } else await this.lookOnly(routed, leaseRecord && names.records(leaseRecord).record);
     } catch (error) {
       if (!slotIsLeaving(placement, this.abilities ? leaseRecord : spare, error as Error)) throw error;
       return this.heartbeatNow();
@@ -247,14 +246,12 @@ export class Membership {
   }
 
   /** For an observer, and for a Cluster node that is being given its first slot and so has nothing to lose. */
-  private async lookOnly(routed: boolean): Promise<void> {
+  private async lookOnly(routed: boolean, record: string | undefined): Promise<void> {
     const { connection, context } = this;
-    const sentAt = now();
-    const [info, time] = await Promise.all([readInfo(connection), connection.call('time')]);
+    const { info, sentAt, time } = (this.looked = await look(connection, record));
     this.state = undefined;
     this.info = info;
-    this.looking = true;
-    this.clock.set(sentAt, (Number((time as string[])[0]) + 1) * 1000);
+    this.clock.set(sentAt, time);
     if (!routed && !this.known && (await sampleKeys(connection, context.names)).elsewhere)
       throw partOfCluster();
   }
@@ -278,7 +275,7 @@ export class Membership {
     const state = await answer;
     if (mustBegin) this.mustBegin = false;
     this.clock.set(state.sentAt, state.now);
-    this.looking = false;
+    this.looked = undefined;
     this.state = state;
     this.info = state.info;
 

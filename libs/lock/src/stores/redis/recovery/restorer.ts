@@ -1,7 +1,6 @@
-import { now, orAfter } from '../../../core/time/clock.js';
+import { now } from '../../../core/time/clock.js';
 import { channels } from '../../../core/events.js';
 import type { DataLoss, Grant } from '../../../core/contract/store.js';
-import { QUIET_MIN } from '../../../core/time/time-limits.js';
 import { restore } from '../features/lock-operations.js';
 import type { Context } from '../batching/operation.js';
 import type { ServerState } from './heartbeat-sender.js';
@@ -36,8 +35,7 @@ export class Restorer {
       this.openSince = Infinity;
       context.instance.dataLost(kindOfLoss(state));
       // Job turns and results go back even if the quiet period is over.
-      // The time limit keeps a dead shard from holding this one up.
-      this.recordsRestored = orAfter(context.restoreRecords(state.sameServer), QUIET_MIN, undefined);
+      this.recordsRestored = context.restoreRecords(state.sameServer);
     }
     if (state.awaited && this.started !== state.epoch.id) void this.restore(state);
   }

@@ -20,9 +20,10 @@ export const RESULTS = script(`${OPEN_BATCH}${RUN_ACTIONS}
 -- time at which the trace ends, a space, the run's id and a space. Every reader takes that for an ended result too.
 --
 -- Action                   Does
---   read most              gives a final result's beginning, or NONE. That is { up to 'most' bytes, the text's length }
+--   read most              gives a final result's beginning, or NONE. That is { up to 'most' bytes, the text's length }.
+--                          In a quiet period it gives no result, since that may have been forgotten and brought back
 --   readBeforeRun most     the same, but makes a provisional result final, and gives { the run's id } for a trace.
---                          Without a final result it fails in a quiet period, and without any while Redis is full
+--                          It fails in a quiet period, and without any result while Redis is full
 --   readPiece offset most  gives { that part of the text }, or NONE unless the result is of the run with this id
 --   save keep saver        stores the operation's id as the text, and gives OK. It is final if the Saver holds the lock,
 --                          or puts it back in a quiet period, and otherwise provisional. An earlier result stays, and
@@ -41,7 +42,7 @@ local OK, NONE, QUIET, SAVE_WHOLE = ${Code.Ok}, ${Code.Gone}, ${Code.Quiet}, ${C
 local FINAL, PROVISIONAL, UNFINISHED = ' ', '?', '!'
 local SHORT_READ, UNFINISHED_KEPT, TRACE_KEPT = ${SHORT_READ}, ${OUT_OF_TOUCH}, ${TRACE_KEPT}
 
-local HEAD_MAX, LOOKING = '127', '${Mode.Looking}'
+local HEAD_MAX, recovering = '127', quiet and mode ~= '${Mode.Looking}'
 local HOLDER, STALE, PUT_BACK = ${Saver.Holder}, ${Saver.Stale}, ${Saver.PutBack}
 
 local call, actions = redis.call, {}
@@ -95,7 +96,8 @@ end
 
 function actions.read(key, _, most)
   local mark, start = find(key)
-  return mark == FINAL and beginning(key, start, most) or NONE
+  if mark ~= FINAL then return NONE end
+  return recovering and QUIET or beginning(key, start, most)
 end
 
 function actions.readBeforeRun(key, _, most)
@@ -103,7 +105,7 @@ function actions.readBeforeRun(key, _, most)
   local mark, start = resultIn(head)
   local _, forgotten = traceIn(head)
   -- In a quiet period a result may still be put back. On Cluster, the caller's lock may be on another shard.
-  if quiet and mark ~= FINAL then return QUIET end
+  if quiet then return QUIET end
   if not mark then return noRoom(key) or forgotten and { forgotten } or NONE end
   if mark == PROVISIONAL then
     insistOnRoom(key)
@@ -190,7 +192,7 @@ end
 
 function actions.forget(key, channel)
   local run = runAt(key)
-  if not run then return quiet and mode ~= LOOKING and QUIET or NONE end
+  if not run then return recovering and QUIET or NONE end
   leaveTrace(key, run)
   -- A failover may lose the trace, so every instance remembers the run for a while.
   redis.pcall('PUBLISH', channel, run .. ' ' .. key)
