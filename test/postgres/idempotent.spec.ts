@@ -116,18 +116,12 @@ describe.each(stackNames)('with %s', (name) => {
       expect([await pay(), await duplicateOf(id), await debits()]).toEqual(['charge-2', 'charge-2', 1]);
     });
 
+    const payOnce = ({ locks }, key, id) =>
+      locks.idempotent(key, () => locks.withLock(`wallet:${id}`, () => 'ran again', { wait: '2s' }));
+
     describe.each([
-      ['the same process', (pay) => pay()],
-      [
-        'another process',
-        (_, id) =>
-          servers.rival.run(
-            ({ locks }, key, id) =>
-              locks.idempotent(key, () => locks.withLock(`wallet:${id}`, () => 'ran again', { wait: '2s' })),
-            keyOf(id),
-            id,
-          ),
-      ],
+      ['the same process', (locks, id) => payOnce({ locks }, keyOf(id), id)],
+      ['another process', (_, id) => servers.rival.run(payOnce, keyOf(id), id)],
     ])('a duplicate from %s that comes between two tries', (_, duplicate) => {
       it.each([
         ['fails at its COMMIT', () => db.query(FAIL_AT_COMMIT)],
@@ -142,10 +136,10 @@ describe.each(stackNames)('with %s', (name) => {
           if (charges < 3) await fail();
         }
         decorators[0] = Retryable({ maxAttempts: 2, backOff: 200, useConsoleLogger: false });
-        const { pay, id, debits } = await startPayments(decorators, afterCharge);
+        const { pay, locks, id, debits } = await startPayments(decorators, afterCharge);
         const first = pay();
         await charged;
-        second = duplicate(pay, id);
+        second = duplicate(locks, id);
         expect(await Promise.all([first, second])).toEqual(['charge-3', 'charge-3']);
         expect([await debits(), complaints()]).toEqual([1, []]);
       });
