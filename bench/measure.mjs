@@ -1,7 +1,8 @@
 // Runs one load. A load has `entries` (contenders, sizes or events), a `worker` to start `processes` times
 // for each, a `round` that measures one entry once, and the `columns` of its table. It may name `totals`, the
 // columns that are summed over the rounds, and give `ratios`. One with no peers has `alone`, which labels its entries.
-// One that is `cold` gets new processes for each round. `pairs` replaces PAIRS, and 0 leaves an earlier build out.
+// One that is `cold` gets new processes for each round. `sets` and `pairs` replace SETS and PAIRS, and 0 pairs leave
+// an earlier build out.
 import { callAll, startWorker } from './child.mjs';
 import { EARLIER, OURS } from './contenders.mjs';
 import { profiled } from './profile.mjs';
@@ -54,7 +55,7 @@ export async function measure(load, entries, redis, flags) {
 
   async function compare(builds) {
     const pairs = [];
-    for (let set = 0; set < SETS; set++) {
+    for (let set = 0; set < (load.sets ?? SETS); set++) {
       if (set > 0) await startWarm(builds);
       pairs.push(...(await takeTurns(builds, load.pairs ?? PAIRS, PAIR_SECONDS)));
     }

@@ -12,7 +12,7 @@ const MEGABITS = Number(process.argv[2] ?? 20);
 const LOADS = [
   { action: 'Save', calls: 1, keys: 1, size: 900_000 },
   { action: 'Replay', calls: 1, keys: 1, size: 900_000 },
-  { action: 'Replay', calls: 100, keys: 1, size: 900_000 },
+  { action: 'Replay', calls: 300, keys: 1, size: 900_000 },
   { action: 'Save', calls: 10, keys: 10, size: 900_000 },
   { action: 'Replay', calls: 10, keys: 10, size: 900_000 },
   { action: 'Replay', calls: 100, keys: 100, size: 100_000 },
@@ -42,7 +42,9 @@ async function measure({ action, calls, keys, size }, number) {
   const value = randomBytes(size / 2).toString('hex');
   const callAll = (locks, length) =>
     Promise.allSettled(
-      Array.from({ length }, (_, call) => locks.idempotent(`${number}:${call % keys}`, () => value)),
+      Array.from({ length }, (_, call) =>
+        locks.idempotent(`${number}:${call % keys}`, () => value).then(() => {}),
+      ),
     );
   if (action === 'Replay') await callAll(direct, keys);
 
@@ -56,6 +58,7 @@ async function measure({ action, calls, keys, size }, number) {
   return [
     `${action} ${keys} × ${size / 1000} KB`,
     ...[calls, ...times, failed, proxy.accepted - connections].map(String),
+    `${Math.round(process.resourceUsage().maxRSS / 1024)} MB`,
   ];
 }
 
@@ -69,6 +72,7 @@ const head = [
   'Slowest other lock',
   'Failed',
   'New connections',
+  'Most memory so far',
 ];
 console.log(table(head, rows));
 await Promise.all([slow.close(), direct.close()]);

@@ -59,6 +59,14 @@ const apart = (name, title, callers) => (topology) => ({
 const serial = apart('serial', 'One caller', 1);
 const parallel = apart('parallel', '256 callers, a key each', 256);
 
+const withPackages = (load) => ({
+  ...load,
+  name: `${load.name}-packages`,
+  title: `${load.title}, outside the transactions of three packages`,
+  entries: [OURS],
+  ratios: () => [],
+});
+
 const COLD_CALLS = 2000;
 
 const cold = {
@@ -225,8 +233,10 @@ export const loads = [
   parallel('delay'),
   serial('single'),
   parallel('single'),
+  withPackages(serial('single')),
+  withPackages(parallel('single')),
   contended('contended', { hold: 5, seconds: 4 }),
-  contended('contended-nohold', { hold: 0, seconds: 1.5 }),
+  { ...contended('contended-nohold', { hold: 0, seconds: 1.5 }), sets: 9, pairs: 11 },
   rateLimit,
   ...paceLoads,
   http('express', 'Express'),

@@ -2,6 +2,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { now } from '../../test/support/wait.js';
 import { contenders } from '../contenders.mjs';
+import { withTransactionPackages } from './packages.mjs';
 import { connect, meter, serve } from './serve.mjs';
 
 let withLock;
@@ -11,7 +12,8 @@ const together = (callers, loop) => Promise.all(Array.from({ length: callers }, 
 
 serve({
   async open({ name, address, load }) {
-    withLock = await contenders[name](await connect(address));
+    const open = load.endsWith('-packages') ? withTransactionPackages : contenders[name];
+    withLock = await open(await connect(address));
     prefix = `${load}:${name}:`;
   },
 

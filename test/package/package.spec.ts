@@ -159,6 +159,34 @@ describe("an ioredis 6 client with replyMapping: 'resp3'", () => {
   });
 });
 
+// It sends nothing on connecting, and so leaves Redis's refusal of a new connection to our first command.
+it('with ioredis 5.6, a stall at maxclients does not cost a working connection', async () => {
+  const project = await createProject(folder, {
+    library: tarball,
+    nest: 11,
+    type: 'commonjs',
+    ioredis: '5.6',
+  });
+  const script = `(async () => {
+    const { Redis } = require('ioredis');
+    const { LockService } = require('nestjs-locked');
+    const url = ${JSON.stringify((await newRedis()).url)};
+    const [locks, admin] = [new LockService({ redis: url }), new Redis(url)];
+    const ids = async () => (await admin.client('LIST')).match(/^id=\\d+/gm);
+    await locks.withLock('order:7', async (lock) => {
+      const before = await ids();
+      await admin.config('SET', 'maxclients', before.length);
+      await admin.client('PAUSE', 1500, 'WRITE');
+      await lock.extend();
+      const refused = !(await admin.info('stats')).includes('rejected_connections:0');
+      console.log(refused, String(await ids()) === String(before));
+    });
+    await locks.close();
+    admin.disconnect();
+  })()`;
+  expect(await run(project.dir, project.node, '--eval', script)).toBe('true true\n');
+});
+
 describe('what the library takes from Nest and ioredis', () => {
   it.concurrent.each([
     { nest: 10, schedule: 4, swagger: 7, ioredis: '5.3', node: 20 },
