@@ -188,14 +188,19 @@ export class LockCall {
     if (this.queued) return;
     this.queued = true;
     const { keys, label, settings, standing } = this.request;
-    const refuse = (): void =>
-      this.deadline.cancel(new LockBusyError(this.deadline.key, settings.ttl, ROLLED_BACK));
-    if (settings.untilCommit && !standing) watchRollback(this.own.transactions, refuse);
+    if (this.own.transactions.length > 0 && settings.untilCommit && !standing) this.refuseAtRollback();
     if (channels.waiting.hasSubscribers) channels.waiting.publish({ key: keys[0], keys, label });
     // With a long `wait`, as a listener has, `LockDeadlockError` comes too late to explain a call's wait for itself.
     const own = settings.wait > LONG_HOLD && keys.find((key) => this.own.blocks(key));
     if (!own) return;
     this.deadlockWarning = new Alarm(() => this.own.blocks(own) && this.logDeadlock(own)).in(settings.ttl);
+  }
+
+  private refuseAtRollback(): void {
+    const { deadline, request, own } = this;
+    watchRollback(own.transactions, () =>
+      deadline.cancel(new LockBusyError(deadline.key, request.settings.ttl, ROLLED_BACK)),
+    );
   }
 
   private logDeadlock(key: string): void {
