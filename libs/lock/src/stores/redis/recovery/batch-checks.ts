@@ -15,6 +15,7 @@ export type Verdict = boolean | Error;
 /** Makes a batch count only in the epoch that the last heartbeat found, by checks in its script and behind it. */
 export class BatchChecks {
   readonly seals: Seals;
+  private readonly sender: string;
   /** Until this time, by the server's clock, the script need not read the replication id again. */
   private checkedUntil = 0;
 
@@ -24,6 +25,7 @@ export class BatchChecks {
     private readonly membership: Readonly<Membership>,
   ) {
     this.seals = new Seals(context.names, membership.connection);
+    this.sender = `${context.instance.id} ${context.instance.owner} ${membership.channel}`;
   }
 
   /** The seal that the script must find for this operation, where there are seals. */
@@ -35,8 +37,7 @@ export class BatchChecks {
   }
 
   header(sentAt: number, expiresAt: number, seal: Seal | undefined): Header {
-    const { instance } = this.context;
-    const { clock, channel, state, abilities, info, restoreUntil, eviction } = this.membership;
+    const { clock, state, abilities, info, restoreUntil, eviction } = this.membership;
     const restoring = clock.at(sentAt) < restoreUntil;
     const mode = restoring ? Mode.Restoring : this.mode(clock.at(sentAt));
     return {
@@ -47,7 +48,7 @@ export class BatchChecks {
       check: state && abilities?.sharded === false ? { key: state.record, epochId: state.epoch.id } : seal,
       expires: eviction.expires,
       mode,
-      sender: `${instance.id} ${instance.owner} ${channel}`,
+      sender: this.sender,
     };
   }
 
