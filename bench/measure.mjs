@@ -31,13 +31,13 @@ export async function measure(load, entries, redis, flags) {
   }
 
   /** Gives each round as a list of the players' results. The order turns, so that nobody is always first or last. */
-  async function takeTurns(players, count, seconds) {
+  async function takeTurns(players, count, seconds, warming = false) {
     const results = Array.from({ length: count }, () => []);
     for (const [number, round] of results.entries()) {
       for (const turn of players.keys()) {
         const index = (number + turn) % players.length;
         if (load.cold) await start(players[index]);
-        round[index] = await play(players[index], { seconds });
+        round[index] = await play(players[index], { seconds, warming });
       }
     }
     return results;
@@ -48,8 +48,8 @@ export async function measure(load, entries, redis, flags) {
     await Promise.all(players.map(start));
     // With the delay, a warm-up would have too few calls for Node to compile anything.
     await redis.delayed?.(false);
-    for (const team of players)
-      await play(team, { seconds: Math.min(load.warmUp, 3 * (flags.seconds ?? Infinity)), warming: true });
+    // In turns of a second, since a process that has been idle during another's whole warm-up starts slower.
+    await takeTurns(players, Math.ceil(Math.min(load.warmUp, 3 * (flags.seconds ?? Infinity))), 1, true);
     await redis.delayed?.(true);
   }
 
