@@ -173,6 +173,25 @@ describe.each(stackNames)('with %s', (name) => {
     });
   });
 
+  // To the library, `locks.transaction` is no savepoint, and what it has done may stay.
+  if (name !== 'pg by hand') {
+    it.each(Object.keys(savepoints))(
+      "%s that succeeds in a transaction that is rolled back runs again with 'rerun'",
+      async (savepoint) => {
+        const { pay, retry, debits } = await startPayments([Idempotent(keyOf, rerun)]);
+        await failureOf(db.transaction(() => savepoints[savepoint](pay).then(rollBack)));
+        expect([await retry(), await debits()]).toEqual(['charge-2', 1]);
+      },
+    );
+  }
+
+  it('REQUIRES_NEW can try a key whose work has failed in the transaction around it', async () => {
+    const { locks, key } = await start();
+    const again = () =>
+      db.transaction(() => locks.idempotent(key, () => 'paid', { wait: 0 }), 'REQUIRES_NEW');
+    expect(await db.transaction(() => locks.idempotent(key, rollBack).catch(again))).toBe('paid');
+  });
+
   it("an error out of a joined call is no rollback if the transaction commits, even with 'rerun'", async () => {
     const { pay, retry, debits } = await startPayments([Idempotent(keyOf, rerun)]);
     await db.transaction(() => failureOf(db.transaction(() => pay().then(rollBack))));

@@ -30,22 +30,6 @@ describe.each(stackNames)('with %s', (name) => {
     expect([await debits(), complaints()]).toEqual([1, []]);
   });
 
-  if (name !== 'pg by hand') {
-    it("so does a lock that is taken in a subscriber's beforeTransactionCommit", async () => {
-      const { locks, key, rivalEnters } = await start();
-      db.subscribe({
-        beforeTransactionCommit: jest.fn().mockImplementationOnce(() => locks.withLock(key, () => {})),
-      });
-      let committed: Promise<unknown>;
-      await servers.database.withBarrier(async (reached) => {
-        committed = db.transaction(() => db.query(WAIT_AT_COMMIT));
-        await reached(1);
-        expect(await rivalEnters()).toBe(false);
-      });
-      await committed;
-    });
-  }
-
   it('a lock from a savepoint is released when the connection dies inside that', async () => {
     const { locks, key, rivalEnters } = await start();
     const die = () => db.query('SELECT pg_terminate_backend(pg_backend_pid())');

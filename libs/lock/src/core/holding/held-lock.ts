@@ -23,6 +23,8 @@ export class HeldLock implements Lock, LossListener {
   readonly #label: string;
   readonly #since: number;
   #keptBy: readonly Transaction[];
+  /** A call that cannot read what those transactions have written must not join it before they have ended. */
+  #guardsWrites = true;
   /** The lock that its caller holds, which may be another application's. */
   #caller = HeldLock.#firstInUse(context.getStore());
   /** The call has given the lock up. A transaction may still keep its leases. */
@@ -154,7 +156,8 @@ export class HeldLock implements Lock, LossListener {
   }
 
   /** For work that waits for its transactions by itself, and then knows whether they still need the lock. */
-  keepFor(what: 'open transactions' | 'nothing'): void {
+  keepFor(what: 'next try' | 'nothing'): void {
+    this.#guardsWrites = false;
     this.#keptBy = what === 'nothing' ? [] : stillOpen(this.#keptBy);
   }
 
@@ -207,7 +210,7 @@ export class HeldLock implements Lock, LossListener {
   }
 
   #keepUntilEnded(transactions: readonly Transaction[]): void {
-    const releases = this.#entries.map((entry) => entry.keepFor(transactions));
+    const releases = this.#entries.map((entry) => entry.keepFor(this.#guardsWrites ? transactions : []));
     const released = allEnded(transactions).then(() => {
       this.#end(now());
       return Promise.all(releases.map((release) => release()));

@@ -74,7 +74,7 @@ export class Entry {
     }
   }
 
-  /** Keeps the lease for `transactions` after this entry has left. Gives the function that lets it go. */
+  /** Keeps the lease after this entry has left, whose work wrote in `transactions`. Gives the function that lets it go. */
   keepFor(transactions: readonly Transaction[]): () => Promise<boolean> {
     const { outer = this } = this;
     outer.uncommitted = [...new Set([...stillOpen(outer.uncommitted ?? []), ...visible(transactions)])];

@@ -14,8 +14,9 @@ export function watchRollback(around: readonly Transaction[], cancel: () => void
   const emitter = currentEmitter();
   for (const transaction of visible(around).filter(({ outerCode }) => !outerCode)) {
     void Promise.all([transaction.ended, emitter]).then(([outcome, from]) => {
-      // A listener that its emitter does not await is no part of the emitter's transaction.
-      const isApart = from && from.joinsFrom > 0 && from.transactions.includes(transaction);
+      // A listener that its emitter does not await is no part of the emitter's transaction, nor of its later parts.
+      const isEmitters = transaction.kind !== 'whole' || from?.transactions.includes(transaction);
+      const isApart = from && from.joinsFrom > 0 && isEmitters;
       if (outcome === 'failed' && !isApart) cancel();
     });
   }

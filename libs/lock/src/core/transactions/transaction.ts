@@ -36,6 +36,11 @@ export class Transaction {
   open = true;
   /** It has a connection of its own, as with REQUIRES_NEW, and so cannot read what those around it have written. */
   separate = false;
+  /**
+   * A `'savepoint'` that succeeds can still be undone by the transaction around it. A `'closing'` one is the last moment
+   * of a transaction, in which code may be writing through another connection, so its failure proves no rollback.
+   */
+  kind: 'whole' | 'savepoint' | 'closing' = 'whole';
   private announce!: (outcome: Outcome) => void;
   private readonly kept: Kept[] = [];
 
@@ -52,6 +57,13 @@ export class Transaction {
   /** Registers a kept lock with its transactions. Each reports the lock's loss, and the last to end awaits its release. */
   static keep(kept: Kept): void {
     for (const transaction of kept.transactions) transaction.kept.push(kept);
+  }
+
+  /** Gives a part of it, which ends with it at the latest. */
+  part(kind: Transaction['kind']): Transaction {
+    const part = Object.assign(new Transaction(), { kind });
+    void this.ended.then((outcome) => part.end(outcome));
+    return part;
   }
 
   /** Runs `work` inside it. */

@@ -24,15 +24,15 @@ export function watchTransactionHost(manager: LockManager, host: TransactionHost
   });
 
   async function runWatched(args: unknown[]): Promise<unknown> {
-    const separate = args[0] === 'REQUIRES_NEW' && host.isTransactionActive();
+    const nesting = host.isTransactionActive() ? args[0] : undefined;
     const work = args.pop() as (...given: unknown[]) => unknown;
-    let current = beginTry(manager, separate);
+    let current = beginTry(manager, nesting);
     let tries = 0;
     const attempt = async (...given: unknown[]): Promise<unknown> => {
       // MongoDB's driver runs the work again after a conflict, in a new transaction.
       if (tries++ > 0) {
         await current.end('failed');
-        current = beginTry(manager, separate);
+        current = beginTry(manager, nesting);
       }
       const { transaction, end } = current;
       const entityManager = typeormManager();
@@ -63,9 +63,11 @@ interface Try {
   readonly end: (outcome: Outcome) => Promise<unknown>;
 }
 
-function beginTry(manager: LockManager, separate: boolean): Try {
+/** `nesting` is its propagation, if it is inside another transaction of its host's. */
+function beginTry(manager: LockManager, nesting: unknown): Try {
   const transaction = manager.transactions.begin();
-  transaction.separate = separate;
+  transaction.separate = nesting === 'REQUIRES_NEW';
+  if (nesting === 'NESTED') transaction.kind = 'savepoint';
   let ending: Promise<unknown> | undefined;
   return { transaction, end: (outcome) => (ending ??= transaction.end(outcome)) };
 }

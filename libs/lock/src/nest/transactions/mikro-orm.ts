@@ -48,6 +48,7 @@ export function watchMikroOrm(manager: LockManager, root: EntityManager): void {
     afterTransactionStart({ em, transaction: driver }: TransactionEvent) {
       const transaction = manager.transactions.begin();
       transaction.separate = !driver.savepointName && markersOf(em).some(({ open }) => open);
+      if (driver.savepointName) transaction.kind = 'savepoint';
       transactions.set(driver, transaction);
       // After `em.begin()` the event manager is still the one that all requests share.
       if (em.getEventManager() !== root.getEventManager())
@@ -85,6 +86,7 @@ export function watchMikroOrm(manager: LockManager, root: EntityManager): void {
 /** Version 6 has no events for a savepoint. Its last statement shows how it ended. */
 function knexSavepoint(driver: DriverTransaction): Transaction {
   const transaction = new Transaction();
+  transaction.kind = 'savepoint';
   let last = '';
   driver.on?.('query', ({ sql }) => (last = sql));
   const end = (): unknown => transaction.end(/^release/i.test(last) ? 'committed' : 'failed');

@@ -16,7 +16,8 @@ export function watchTransactions(manager: LockManager, instances: object[]): vo
   for (const instance of instances) {
     if (has<TransactionHost>(instance, 'withTransaction', 'isTransactionActive') && isNew(instance))
       watchTransactionHost(manager, instance);
-    if (has<DataSource>(instance, 'createQueryRunner', 'createEntityManager')) watchDataSource(instance);
+    if (has<DataSource>(instance, 'createQueryRunner', 'createEntityManager') && instance.subscribers)
+      watchDataSource(instance);
     if (has<EventBus>(instance, 'publisher', 'registerSagas') && isNew(instance))
       watchEventBus(manager, instance);
     const em: unknown = Object.getOwnPropertyDescriptor(instance, 'em')?.value ?? instance;

@@ -1,6 +1,6 @@
 // How a transaction of TypeORM's ends shows only in its statements. TypeORM also fails one that has committed, if a
 // subscriber throws afterwards, and `onRollback: 'rerun'` would then run its work again.
-import { type Outcome, Transaction } from '../../core/transactions/transaction.js';
+import type { Outcome, Transaction } from '../../core/transactions/transaction.js';
 
 export interface DataSource {
   readonly subscribers: object[];
@@ -14,7 +14,8 @@ export interface EntityManager {
 }
 
 export interface QueryEvent {
-  readonly query: string;
+  /** TypeORM passes on whatever it was given, and `pg` takes an object too. */
+  readonly query: string | object;
   readonly manager: EntityManager;
   readonly success?: boolean;
   readonly rawResults?: { readonly command?: string };
@@ -34,11 +35,12 @@ const savepoints = new WeakMap<EntityManager, Savepoint[]>();
 
 export const outcomeSubscriber = {
   beforeQuery({ query, manager }: QueryEvent): void {
+    if (typeof query !== 'string') return;
     if (query === 'ROLLBACK') followed.get(manager)?.end('failed');
     else if (query.startsWith('ROLLBACK TO SAVEPOINT typeorm_')) endSavepoint(manager, 'failed');
   },
   afterQuery({ query, manager, success, rawResults }: QueryEvent): void {
-    if (!success) return;
+    if (!success || typeof query !== 'string') return;
     // After an SQL error that the application has caught, PostgreSQL answers a COMMIT with ROLLBACK.
     if (query === 'COMMIT')
       followed.get(manager)?.end(rawResults?.command === 'ROLLBACK' ? 'failed' : 'committed');
@@ -65,11 +67,5 @@ export function follow(entityManager: EntityManager, transaction: Transaction, e
 export function openSavepoints(entityManager: EntityManager): Transaction[] {
   const outer = followed.get(entityManager)?.transaction;
   if (!outer) return [];
-  return (savepoints.get(entityManager) ?? []).map((savepoint) => {
-    if (savepoint.transaction) return savepoint.transaction;
-    const transaction = new Transaction();
-    // On a broken connection, no statement ends the savepoint.
-    void outer.ended.then((outcome) => transaction.end(outcome));
-    return (savepoint.transaction = transaction);
-  });
+  return (savepoints.get(entityManager) ?? []).map((each) => (each.transaction ??= outer.part('savepoint')));
 }

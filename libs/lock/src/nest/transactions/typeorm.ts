@@ -34,6 +34,7 @@ let storage: Storage | undefined;
 const transactions = new WeakMap<EntityManager, Transaction>();
 /** By its hooks, the entity manager of a transaction that has begun. */
 const begun = new WeakMap<EventEmitter, EntityManager>();
+const closings = new WeakMap<Transaction, Transaction>();
 const commitSent = new WeakSet<EntityManager>();
 
 /**
@@ -97,10 +98,11 @@ function openTransactions(layers: Layer[], subscriber: object): Transaction[] {
   for (const layer of layers) {
     const hooks = layer.get(HOOKS) as EventEmitter;
     for (const [name, value] of layer) {
-      const entityManager =
-        name.startsWith(MANAGER) && ((value as EntityManager | null) ?? beforeCommit(hooks));
+      if (!name.startsWith(MANAGER)) continue;
+      const entityManager = (value as EntityManager | null) ?? beforeCommit(hooks);
       if (!entityManager || !isOpen(entityManager)) continue;
-      const transaction = transactionOf(entityManager, hooks);
+      const whole = transactionOf(entityManager, hooks);
+      const transaction = value ? whole : closingOf(whole);
       // The package makes no savepoints, so a second transaction on one data source has its own connection.
       if (!open.has(transaction)) transaction.separate = sources.has(name);
       for (const each of [transaction, ...openSavepoints(entityManager)]) open.add(each);
@@ -115,6 +117,12 @@ function openTransactions(layers: Layer[], subscriber: object): Transaction[] {
 function beforeCommit(hooks: EventEmitter): EntityManager | undefined {
   const entityManager = begun.get(hooks);
   return entityManager && !commitSent.has(entityManager) ? entityManager : undefined;
+}
+
+/** It keeps a call's locks. But the call cannot join the transaction's own, since it may be on another connection. */
+function closingOf(transaction: Transaction): Transaction {
+  if (!closings.has(transaction)) closings.set(transaction, transaction.part('closing'));
+  return closings.get(transaction)!;
 }
 
 /** The hooks of a transaction that has ended stay in the context, and never fire again. */

@@ -65,10 +65,12 @@ export class Flight {
   }
 
   async verdict(): Promise<Verdict> {
-    const innermost = [...this.outcomes.keys()].find(({ outerCode }) => !outerCode);
-    for (const [transaction, { ended }] of this.outcomes)
+    let mayHaveWritten = this.outlived;
+    for (const [{ outerCode, kind }, { ended }] of this.outcomes) {
       if ((await ended) !== 'committed')
-        return transaction === innermost && !this.outlived ? 'rolledBack' : 'failed';
+        return mayHaveWritten || outerCode || kind === 'closing' ? 'failed' : 'rolledBack';
+      mayHaveWritten ||= !outerCode && kind !== 'savepoint';
+    }
     return 'committed';
   }
 

@@ -52,6 +52,8 @@ class Caller<T> {
   private readonly start = now();
   private readonly lockKey: string;
   private readonly cancellation: Cancellation | undefined;
+  /** The transactions that are open around the call, and those of them that its result waits for. */
+  private readonly around: readonly Transaction[];
   private readonly transactions: readonly Transaction[];
 
   constructor(
@@ -62,7 +64,8 @@ class Caller<T> {
     const { signal } = call.terms.settings;
     this.lockKey = `idempotent:${call.key}`;
     this.cancellation = either(call.cancellation, signal && fromSignal(signal));
-    this.transactions = awaitedBy(call.policy, manager.transactions.open());
+    this.around = manager.transactions.open();
+    this.transactions = awaitedBy(call.policy, this.around);
   }
 
   async run(): Promise<Answer<T>> {
@@ -71,7 +74,7 @@ class Caller<T> {
     const own = flights.get(manager)!;
     this.stored = await this.look(this.cancellation);
     while (!this.stored && !this.ran) {
-      const flight = own.find(call.key, this.transactions);
+      const flight = own.find(call.key, this.around);
       await (flight ? this.follow(flight) : this.lead(own));
     }
     const { stored, ran } = this;
@@ -149,7 +152,7 @@ class Caller<T> {
     this.ran = run;
     const result = await run.result();
     if (result || 'value' in run.outcome) publish(call, 'run');
-    lock.keepFor(result ? 'nothing' : 'open transactions');
+    lock.keepFor(result ? 'nothing' : 'next try');
     if (!result) return;
     const sentAt = now();
     const saved = await this.save(result, lock).catch(() => undefined);

@@ -1,0 +1,98 @@
+// An ORM's event subscribers: those of the application, which take locks, and ours, which see every query.
+import { setImmediate as nextTurn } from 'node:timers/promises';
+import { Injectable } from '@nestjs/common';
+import { EventEmitter2, EventEmitterModule, OnEvent } from '@nestjs/event-emitter';
+import { LockBusyError, LockService, ResultNotKeptError } from 'nestjs-locked';
+import { complaints, eventually, failureOf, gate } from '../nest/harness';
+import { FAIL_AT_COMMIT, WAIT_AT_COMMIT } from './support/database';
+import { rollBack, stackNames, useServers } from './support/harness';
+
+const { servers, useStack } = useServers();
+
+describe.each(stackNames.filter((name) => name !== 'pg by hand'))('with %s', (name) => {
+  const { db, start } = useStack(name);
+  const beforeNextCommit = (work: () => unknown) =>
+    db.subscribe({ beforeTransactionCommit: jest.fn().mockImplementationOnce(work) });
+
+  it('a lock that is taken in beforeTransactionCommit lasts until PostgreSQL has answered the COMMIT', async () => {
+    const { locks, key, rivalEnters } = await start();
+    beforeNextCommit(() => locks.withLock(key, () => {}));
+    let committed: Promise<unknown>;
+    await servers.database.withBarrier(async (reached) => {
+      committed = db.transaction(() => db.query(WAIT_AT_COMMIT));
+      await reached(1);
+      expect(await rivalEnters()).toBe(false);
+    });
+    await committed;
+  });
+
+  if (name.startsWith('typeorm-transactional')) {
+    describe('a service that is called in beforeTransactionCommit, and so has another connection', () => {
+      it("ends in 409 on a key of the transaction's, and does not hang on its row", async () => {
+        const { locks, id, key } = await start();
+        const debit = () => locks.withLock(key, () => db.transaction(() => db.debit(id)), { wait: 100 });
+        beforeNextCommit(debit);
+        expect(await failureOf(db.transaction(debit))).toBeInstanceOf(LockBusyError);
+      });
+
+      it('waits for the commit if it is not awaited', async () => {
+        const { locks, id, key, debits } = await start();
+        const debit = () => locks.withLock(key, () => db.transaction(() => db.debit(id)));
+        let second: Promise<unknown>;
+        beforeNextCommit(() => ((second = debit()), db.query('SELECT pg_sleep(0.1)')));
+        await db.transaction(debit);
+        await second;
+        expect([await debits(), complaints()]).toEqual([2, []]);
+      });
+
+      it("does not run again when the COMMIT fails, even with onRollback: 'rerun'", async () => {
+        const { locks, id, key, debits } = await start();
+        const pay = () =>
+          locks.idempotent(key, () => db.transaction(() => db.debit(id)), { onRollback: 'rerun' });
+        beforeNextCommit(pay);
+        await failureOf(db.transaction(() => db.query(FAIL_AT_COMMIT)));
+        expect(await failureOf(pay())).toBeInstanceOf(ResultNotKeptError);
+        expect(await debits()).toBe(1);
+      });
+    });
+  }
+
+  if (name !== 'MikroORM') {
+    it("a query in pg's object form still runs", async () => {
+      const { locks, key } = await start();
+      const query = () => db.query({ text: 'SELECT $1::int AS one', values: [1] } as any);
+      expect(await db.transaction(() => locks.withLock(key, query))).toEqual([{ one: 1 }]);
+    });
+
+    it("a listener that is queuing outlasts a later savepoint of its emitter's", async () => {
+      const inSavepoint = gate();
+      let heard: Promise<unknown>;
+      @Injectable()
+      class Listener {
+        constructor(private readonly locks: LockService) {}
+        @OnEvent('paid')
+        async onPaid(key: string) {
+          heard = inSavepoint.then(() => this.locks.withLock(key, () => 'ran'));
+          await heard;
+        }
+      }
+      const { app, locks, key } = await start({
+        imports: [EventEmitterModule.forRoot()],
+        providers: [Listener],
+      });
+      const holder = await locks.acquire(key);
+      async function failing() {
+        inSavepoint.open();
+        await eventually(async () => expect((await locks.inspect(key)).waiting).toBe(1));
+        await rollBack();
+      }
+      await db.transaction(async () => {
+        app.get(EventEmitter2).emit('paid', key);
+        await nextTurn();
+        await failureOf(db.ormSavepoint(failing));
+      });
+      await holder.release();
+      expect(await heard).toBe('ran');
+    });
+  }
+});
