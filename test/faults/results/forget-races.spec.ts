@@ -1,9 +1,16 @@
 // A forgotten result that a loss of data brings back must not displace the run that followed it.
-import { keptOut, member, newsSpread } from '../../recovery/losses';
+import {
+  expectShortPause,
+  keptOut,
+  member,
+  newsSpread,
+  restart,
+  withoutFailover,
+} from '../../recovery/losses';
 import { host } from '../../support/network/ports';
 import { startProxy } from '../../support/network/proxy';
 import { synced } from '../../support/servers';
-import { PATIENT, scenario, until, World } from '../harness';
+import { outcome, PATIENT, scenario, until, World } from '../harness';
 
 const patient = { wait: PATIENT };
 
@@ -122,6 +129,65 @@ scenario('the quiet period lasts until a slow link has carried every erasure', [
   expect(new Set(answers)).toEqual(new Set(['second']));
 });
 
+scenario(
+  'a long quiet period ends no patient replay, and leaves nothing half forgotten',
+  ['single'],
+  async (world) => {
+    const server = await world.start();
+    const [{ route }, locks] = await Promise.all([
+      member(world, server, { ttl: '30s' }),
+      world.service(server),
+    ]);
+    await locks.idempotent('pay', () => 'first');
+    await newsSpread();
+    await server.client.save();
+    route.refuse();
+    await server.restart({ snapshot: true });
+    await keptOut(world, locks);
+
+    const replay = outcome(locks.idempotent('pay', () => 'second', patient));
+    // Together they outlast the default `wait`.
+    for (const _ of [1, 2]) expect(await outcome(locks.forgetResult('pay'))).toBe('LOCK_UNAVAILABLE');
+    route.heal();
+
+    expect(await replay).toBe('first');
+  },
+);
+
+scenario(
+  'an instance that misses the quiet period does not replay what it forgot',
+  ['single'],
+  async (world) => {
+    const server = await world.start();
+    const { locks, route } = await member(world, server);
+    await locks.idempotent('pay', () => 'first');
+    await server.client.save();
+    await locks.forgetResult('pay');
+    route.refuse();
+    await server.restart({ snapshot: true });
+    await world.granting(await world.service(server));
+
+    route.heal();
+
+    expect(await locks.idempotent('pay', () => 'second', patient)).toBe('second');
+  },
+);
+
+scenario('a flush does not make an instance lose track of what was forgotten', ['single'], async (world) => {
+  const server = await world.start();
+  const { locks } = await member(world, server);
+  await locks.idempotent('pay', () => 'first');
+  await server.client.save();
+  await locks.forgetResult('pay');
+  // Unlike FLUSHALL, it leaves the snapshot alone.
+  await server.client.flushdb();
+  await world.granting(locks);
+
+  await server.restart({ snapshot: true });
+
+  expect(await locks.idempotent('pay', () => 'second', patient)).toBe('second');
+});
+
 scenario('a forget that waited for Redis erases the latest run', ['replicated'], async (world) => {
   const { primary } = await world.start();
   const { a, b, routeA, routeB } = await world.pair(primary, { ttl: '20s' });
@@ -188,4 +254,19 @@ scenario('without channels, a result that was forgotten twice stays gone', ['rep
   await Promise.all([world.granting(a), world.granting(b)]);
 
   expect(await a.idempotent('pay', () => 'new', patient)).toBe('new');
+});
+
+scenario("erasures for a shard that is away do not lengthen another's pause", ['cluster'], async (world) => {
+  const cluster = await withoutFailover(world);
+  const { locks, route } = await member(world, cluster, { ttl: '20s' });
+  for (let number = 0; number < 20; number++) {
+    await locks.idempotent(`pay:${number}`, () => 'first');
+    await locks.forgetResult(`pay:${number}`);
+  }
+  const [home] = await world.homes(cluster);
+  route.to(cluster.servers.find((each) => each !== home)).refuse();
+
+  await restart(world, cluster);
+
+  await expectShortPause(() => locks.withLock(world.key, () => {}, patient));
 });

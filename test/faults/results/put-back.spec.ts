@@ -176,6 +176,25 @@ scenario(
   },
 );
 
+scenario(
+  'a stall does not end the quiet period before every result is back',
+  ['replicated'],
+  async (world) => {
+    const { a, address, replica, depose, move } = await behindAddress(world, { ttl: '20s' });
+    await depose();
+    await runMany(a, 150, 20_000);
+    address.limit(8_000_000);
+    const moved = move();
+    await until(() => replica.client.exists('lock:~locked:result:old:149'), 'the first result to be back');
+    await replica.client.client('PAUSE', 2500);
+
+    const work = jest.fn();
+    await (await moved).idempotent('old:0', work, { wait: PATIENT });
+
+    expect(work).not.toHaveBeenCalled();
+  },
+);
+
 scenario('results that the new primary has are not sent again', ['replicated'], async (world) => {
   const { a, replica, depose, move } = await behindAddress(world);
   await runMany(a, 100, 20_000);

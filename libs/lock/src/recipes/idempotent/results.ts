@@ -29,7 +29,7 @@ export async function* listResults(manager: LockManager, prefix: string): AsyncI
 
 /** The results whose key is spelt just so. */
 export async function* resultsOf(manager: LockManager, key: string): AsyncIterable<ListedResult> {
-  for await (const record of recordsOf(manager, key)) {
+  for (const record of await recordsOf(manager, key)) {
     const result = await inspectResult(manager, record);
     if (result) yield result;
   }
@@ -39,7 +39,7 @@ export async function forgetResult(manager: LockManager, result: string | Listed
   const key = typeof result === 'string' ? result : result.key;
   const listed = typeof result === 'string' ? undefined : records.get(result);
   let found = false;
-  for await (const record of listed ? [listed] : recordsOf(manager, key)) {
+  for (const record of listed ? [listed] : await recordsOf(manager, key)) {
     // Not sent again, since a second try could meet the result of a new run.
     if (await manager.ask(key, (expiresAt) => manager.results().forget(record, expiresAt), { once: true }))
       found = true;
@@ -47,10 +47,12 @@ export async function forgetResult(manager: LockManager, result: string | Listed
   return found;
 }
 
-async function* recordsOf(manager: LockManager, key: string): AsyncIterable<string> {
-  yield key;
+/** All at once, so that a scan that fails leaves nothing half forgotten. */
+async function recordsOf(manager: LockManager, key: string): Promise<string[]> {
+  const all = [key];
   for await (const record of manager.scan(`${key}#`, manager.results()))
-    if (spelledKey(record) === key) yield record;
+    if (spelledKey(record) === key) all.push(record);
+  return all;
 }
 
 async function inspectResult(manager: LockManager, record: string): Promise<ListedResult | undefined> {

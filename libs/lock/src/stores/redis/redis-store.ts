@@ -1,4 +1,4 @@
-import { detached, orAfter, pollUntil, sleep } from '../../core/time/clock.js';
+import { detached, now, orAfter, pollUntil, sleep } from '../../core/time/clock.js';
 import type {
   Admission,
   Answer,
@@ -18,7 +18,7 @@ import {
   type ClaimStatus,
   type Store,
 } from '../../core/contract/store.js';
-import { DEFAULT_WAIT, GRACE, OUT_OF_TOUCH, RETRY_SOON } from '../../core/time/time-limits.js';
+import { DEFAULT_WAIT, GRACE, OUT_OF_TOUCH, RESAVE_FOR, RETRY_SOON } from '../../core/time/time-limits.js';
 import { scanPage } from './cleanup/leftover-scan.js';
 import * as operations from './features/lock-operations.js';
 import { Monitor } from './monitor.js';
@@ -27,10 +27,11 @@ import { type Context, type Operation, Pending, type RedisSettings } from './bat
 import { RedisJobs } from './features/redis-jobs.js';
 import { RedisRates } from './features/redis-rates.js';
 import { RedisResults } from './features/redis-results.js';
-import { whileProgressing } from './recovery/put-back.js';
+import { putBack, type PutRecordBack } from './recovery/put-back.js';
 import { QUIET } from './server.js';
 import { SetupError } from './setup-error.js';
 import { Sweeper } from './cleanup/sweeper.js';
+import type { Connection } from './connection/connection.js';
 import type { Target } from './connection/target.js';
 import type { Topology } from './topology/topology.js';
 
@@ -112,10 +113,14 @@ export class RedisStore implements Store, Context {
     return deadline ? deadline.promise(send) : new Promise(send);
   }
 
-  async restoreRecords(flushed: boolean): Promise<void> {
-    const wanted = (): boolean => !this.closed;
-    const turns = whileProgressing([this.recipes.jobs.restore(flushed, wanted)]);
-    await Promise.all([turns, this.results.restore(flushed, wanted)]);
+  async restoreRecords(to: Connection, flushed: boolean): Promise<void> {
+    const giveUpAt = now() + RESAVE_FOR;
+    const putRecordBack: PutRecordBack = async (name, wanted, send) => {
+      const sending = putBack(() => !this.closed && now() < giveUpAt && wanted(), send);
+      // Other shards get their records too, since a slot may just have moved. But a dead one must not hold this one up.
+      if (this.topology?.route(name)?.connection === to) await sending;
+    };
+    await Promise.all([this.recipes.jobs, this.results].map((each) => each.restore(flushed, putRecordBack)));
   }
 
   hearForgotten(message: string): void {
@@ -191,10 +196,10 @@ export class RedisStore implements Store, Context {
     }
   }
 
-  /** In a quiet period it would miss the results that have yet to be put back. */
+  /** In a quiet period it would miss the results that have yet to be put back. An operator is told at once. */
   private async *scanResults(pattern: string): AsyncIterable<string> {
     const quiet = (): boolean => this.servers().some(({ membership }) => membership.incomplete);
-    await pollUntil(() => !quiet(), DEFAULT_WAIT);
+    await pollUntil(() => !quiet(), this.settings.role === 'observer' ? 0 : DEFAULT_WAIT);
     if (quiet()) throw QUIET;
     yield* this.scanType(pattern, 'string');
   }

@@ -1,4 +1,5 @@
 import type { Claim, Failure, Instance, Reply } from '../../../core/contract/store.js';
+import type { Connection } from '../connection/connection.js';
 import type { Names } from '../names.js';
 import type { Script } from '../scripts/script.js';
 
@@ -79,8 +80,8 @@ export interface Context {
   readonly starting: boolean;
   /** Sends an operation to whichever server has its key now. */
   submit<T>(operation: Operation<T>): Reply<T>;
-  /** Puts back the turns of jobs and the recent results, after a loss of data that may have been only a flush. */
-  restoreRecords(flushed: boolean): Promise<void>;
+  /** Puts back the turns of jobs and the recent results, after one server's loss of data, which may be only a flush. */
+  restoreRecords(to: Connection, flushed: boolean): Promise<void>;
   /** Takes a message from the channel of forgotten results. */
   hearForgotten(message: string): void;
   /** Has `name`, which has no expiry in Redis, deleted if it is no longer needed after `span`. Gives whether it will. */

@@ -2,7 +2,7 @@
 import { now } from '../../../core/time/clock.js';
 import { answer, type Reply } from '../../../core/contract/store.js';
 import type { Context, Operation } from '../batching/operation.js';
-import { putBack } from '../recovery/put-back.js';
+import type { PutRecordBack } from '../recovery/put-back.js';
 import { RESULTS, Saver, TRACE_KEPT } from '../scripts/results.js';
 
 type Lane = Pick<Operation, 'expiresAt' | 'bulk'>;
@@ -40,20 +40,17 @@ export class ForgottenRuns {
     }
   }
 
-  clear(): void {
-    this.byKey.clear();
-  }
-
-  /** Call it just before a write to the key is submitted, with what decides that write's lane. */
+  /** Call it just before an operation on the key is submitted, with what decides that operation's lane. */
   eraseAhead(key: string, lane: Lane, saver?: number): void {
     // A trace keeps out all that is put back, so a sender whose own run came later deletes that too.
     if (this.byKey.has(key)) void this.erase(key, lane, saver === Saver.PutBack ? 'makeWay' : 'forgetAgain');
   }
 
-  eraseAll(wanted: () => boolean): Promise<unknown>[] {
+  eraseAll(putBack: PutRecordBack): Promise<unknown>[] {
     return [...this.byKey.keys()].reverse().map((key) =>
       putBack(
-        () => wanted() && this.byKey.has(key),
+        this.context.names.result(key),
+        () => this.byKey.has(key),
         () => this.erase(key, { bulk: true }, 'forgetAgain'),
       ),
     );

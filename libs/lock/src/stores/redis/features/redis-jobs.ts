@@ -9,7 +9,7 @@ import type {
 import { type Answer, answer, type Claim, type LastWrite, type Reply } from '../../../core/contract/store.js';
 import { OUT_OF_TOUCH } from '../../../core/time/time-limits.js';
 import { type KnownTurn, KnownTurns } from '../recovery/known-turns.js';
-import { putBack } from '../recovery/put-back.js';
+import type { PutRecordBack } from '../recovery/put-back.js';
 import type { Context, Operation, Outcome } from '../batching/operation.js';
 import { JOBS, OUTCOMES, TURN_STATES } from '../scripts/jobs.js';
 import { onlyIfHeld, thenRelease } from './beside-lock.js';
@@ -70,12 +70,13 @@ export class RedisJobs implements JobStore {
    * After a loss of data, puts back the turns that this instance knows of. After a flush it puts back only the turns
    * that a scheduler took, since test suites flush Redis in order to run a job again.
    */
-  async restore(flushed: boolean, wanted: () => boolean): Promise<void> {
+  async restore(flushed: boolean, putBack: PutRecordBack): Promise<void> {
     const giveUpAt = now() + OUT_OF_TOUCH;
     const restoreOne = (turn: KnownTurn): Promise<unknown> => {
       const { key, id, mark, end } = turn;
       return putBack(
-        () => wanted() && now() < Math.min(end, giveUpAt) && this.known.get(key)?.id === id,
+        this.context.names.once(key),
+        () => now() < Math.min(end, giveUpAt) && this.known.get(key)?.id === id,
         () => {
           const action = `putBack ${Number(turn.confirmed)} ${mark}`;
           return this.submit(key, { action, id, keepFor: Math.ceil(end - now()) }, nothing);

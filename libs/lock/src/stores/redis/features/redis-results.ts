@@ -5,7 +5,7 @@ import { answer, failure } from '../../../core/contract/store.js';
 import { OUT_OF_TOUCH, RESAVE_FOR } from '../../../core/time/time-limits.js';
 import { BATCH_BYTES } from '../batching/lanes.js';
 import type { Context, Operation, Outcome } from '../batching/operation.js';
-import { putBack, whileProgressing } from '../recovery/put-back.js';
+import type { PutRecordBack } from '../recovery/put-back.js';
 import { RESULTS, Saver, SHORT_READ, TRACE_KEPT } from '../scripts/results.js';
 import { Code } from '../scripts/script.js';
 import { onlyIfHeld, thenRelease } from './beside-lock.js';
@@ -54,13 +54,18 @@ export class RedisResults implements ResultStore {
     const bytes = this.reading < LONG_READS_MAX && !this.transfers.has(key) ? PIECE : SHORT_READ;
     const action = `${beforeRun ? 'readBeforeRun' : 'read'} ${bytes}`;
     const operation = this.operation(key, { action, id: '', expiresAt, bytes });
+    if (beforeRun) this.forgotten.eraseAhead(key, { expiresAt });
     this.reading++;
     const found = await this.context.submit(onlyIfHeld(operation, this.context.names, ifHeld));
     this.reading--;
     if (found.status !== 'ok') return found;
     if (found.value === Code.Gone) return answer(undefined);
     const beginning = found.value as Beginning | [forgottenRun: string];
-    if (beginning.length === 2) return this.complete(key, beginning);
+    if (beginning.length === 2) {
+      // An instance that comes back after the quiet period may read before it has erased.
+      const isForgotten = !beforeRun && this.forgotten.has(key, runOf(beginning[0]));
+      return isForgotten ? answer(undefined) : this.complete(key, beginning);
+    }
     this.noteForgotten(key, beginning[0]);
     return answer(undefined);
   }
@@ -96,17 +101,18 @@ export class RedisResults implements ResultStore {
   }
 
   /** After a loss of data, erases the forgotten results again, and saves the recent ones that are missing. */
-  restore(flushed: boolean, wanted: () => boolean): Promise<void> {
+  async restore(flushed: boolean, putBack: PutRecordBack): Promise<void> {
     // Test suites flush Redis in order to run their work again.
-    if (flushed) for (const each of [this.recent, this.forgotten]) each.clear();
-    const erasures = this.forgotten.eraseAll(wanted);
+    if (flushed) this.recent.clear();
+    const erasures = this.forgotten.eraseAll(putBack);
     const saves = this.recent.newestFirst().map((result) =>
       putBack(
-        () => wanted() && this.recent.has(result.key, result.id),
+        this.context.names.result(result.key),
+        () => this.recent.has(result.key, result.id),
         () => this.saveIfMissing(result),
       ),
     );
-    return whileProgressing([...erasures, ...saves], () => this.pieceArrivedAt);
+    await Promise.all([...erasures, ...saves]);
   }
 
   /** Takes an announcement from the channel of forgotten results. */

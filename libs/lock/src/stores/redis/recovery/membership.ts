@@ -87,7 +87,7 @@ export class Membership {
     if (settings.role !== 'observer') this.subscriber = this.subscribe(endpoint, rosterChannel);
     this.sender = new HeartbeatSender(context, connection, placement, rosterChannel, this.subscriber);
     this.proof = new LeaseProof(connection, trust);
-    this.restorer = new Restorer(context, () => this.heartbeatNow());
+    this.restorer = new Restorer(context, connection, () => this.heartbeatNow());
     this.scan = new LeftoverScan(context, connection);
     void this.pulse.run();
   }

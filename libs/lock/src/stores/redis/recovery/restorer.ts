@@ -3,6 +3,7 @@ import { channels } from '../../../core/events.js';
 import type { DataLoss, Grant } from '../../../core/contract/store.js';
 import { restore } from '../features/lock-operations.js';
 import type { Context } from '../batching/operation.js';
+import type { Connection } from '../connection/connection.js';
 import type { ServerState } from './heartbeat-sender.js';
 import { putBack } from './put-back.js';
 
@@ -22,6 +23,7 @@ export class Restorer {
   /** `done` is called once everything is back, which the next heartbeat must report. */
   constructor(
     private readonly context: Context,
+    private readonly connection: Connection,
     private readonly done: () => void,
   ) {}
 
@@ -35,7 +37,7 @@ export class Restorer {
       this.openSince = Infinity;
       context.instance.dataLost(kindOfLoss(state));
       // Job turns and results go back even if the quiet period is over.
-      this.recordsRestored = context.restoreRecords(state.sameServer);
+      this.recordsRestored = context.restoreRecords(this.connection, state.sameServer);
     }
     if (state.awaited && this.started !== state.epoch.id) void this.restore(state);
   }

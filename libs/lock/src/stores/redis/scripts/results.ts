@@ -21,7 +21,7 @@ export const RESULTS = script(`${OPEN_BATCH}${RUN_ACTIONS}
 --
 -- Action                   Does
 --   read most              gives a final result's beginning, or NONE. That is { up to 'most' bytes, the text's length }.
---                          In a quiet period it gives no result, since that may have been forgotten and brought back
+--                          In a quiet period it gives NONE, since the result may have been forgotten and brought back
 --   readBeforeRun most     the same, but makes a provisional result final, and gives { the run's id } for a trace.
 --                          It fails in a quiet period, and without any result while Redis is full
 --   readPiece offset most  gives { that part of the text }, or NONE unless the result is of the run with this id
@@ -96,8 +96,7 @@ end
 
 function actions.read(key, _, most)
   local mark, start = find(key)
-  if mark ~= FINAL then return NONE end
-  return recovering and QUIET or beginning(key, start, most)
+  return mark == FINAL and not recovering and beginning(key, start, most) or NONE
 end
 
 function actions.readBeforeRun(key, _, most)
