@@ -48,7 +48,7 @@ export async function measure(load, entries, redis, flags) {
     await Promise.all(players.map(start));
     // With the delay, a warm-up would have too few calls for Node to compile anything.
     await redis.delayed?.(false);
-    // In turns of a second, since a process that has been idle during another's whole warm-up starts slower.
+    // In turns of a second, so that no contender is idle for the whole of another's warm-up, and then starts colder.
     await takeTurns(players, Math.ceil(Math.min(load.warmUp, 3 * (flags.seconds ?? Infinity))), 1, true);
     await redis.delayed?.(true);
   }

@@ -1,12 +1,13 @@
 // MongoDB's driver runs a transaction's work again after a write conflict. It needs no server until the first query.
-import { ClsPluginTransactional, TransactionHost } from '@nestjs-cls/transactional';
+import { ClsPluginTransactional, Propagation, TransactionHost } from '@nestjs-cls/transactional';
 import { TransactionalAdapterMongoDB } from '@nestjs-cls/transactional-adapter-mongodb';
 import { MongoClient, MongoServerError } from 'mongodb';
 import { ClsModule } from 'nestjs-cls';
-import { afterTest, startApp } from '../nest/harness';
+import { ResultNotKeptError } from 'nestjs-locked';
+import { afterTest, failureOf, startApp } from '../nest/harness';
 import { host, reservePort } from '../support/network/ports';
 
-it("the second try of a transaction keeps its locks, and the first one's are released", async () => {
+async function start() {
   const { port, release } = await reservePort();
   const useValue = new MongoClient(`mongodb://${host}:${port}`);
   afterTest(release);
@@ -16,11 +17,16 @@ it("the second try of a transaction keeps its locks, and the first one's are rel
     adapter: new TransactionalAdapterMongoDB({ mongoClientToken: 'mongo' }),
   });
   const { app, locks } = await startApp({ imports: [ClsModule.forRoot({ plugins: [plugin] })] });
+  return { transactions: app.get(TransactionHost), locks };
+}
+
+it("the second try of a transaction keeps its locks, and the first one's are released", async () => {
+  const { transactions, locks } = await start();
   const held = () =>
     Promise.all(['try:1', 'try:2'].map(async (key) => (await locks.inspect(key)).holders.length));
   let tries = 0;
 
-  const beforeCommit = await app.get(TransactionHost).withTransaction(async () => {
+  const beforeCommit = await transactions.withTransaction(async () => {
     await locks.withLock(`try:${++tries}`, () => {});
     if (tries === 1) throw new MongoServerError({ code: 112, errorLabels: ['TransientTransactionError'] });
     return held();
@@ -28,4 +34,18 @@ it("the second try of a transaction keeps its locks, and the first one's are rel
 
   expect(beforeCommit).toEqual([0, 1]);
   expect(await held()).toEqual([0, 0]);
+});
+
+it("a nested transaction commits by itself, so 'rerun' does not repeat it after the outer one has failed", async () => {
+  const { transactions, locks } = await start();
+  const pay = () => locks.idempotent('pay', () => 'paid', { onRollback: 'rerun' });
+
+  await failureOf(
+    transactions.withTransaction(async () => {
+      await transactions.withTransaction(Propagation.Nested, pay);
+      throw new Error('The order was refused');
+    }),
+  );
+
+  expect(await failureOf(pay())).toBeInstanceOf(ResultNotKeptError);
 });

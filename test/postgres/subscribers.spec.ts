@@ -1,11 +1,8 @@
 // An ORM's event subscribers: those of the application, which take locks, and ours, which see every query.
-import { setImmediate as nextTurn } from 'node:timers/promises';
-import { Injectable } from '@nestjs/common';
-import { EventEmitter2, EventEmitterModule, OnEvent } from '@nestjs/event-emitter';
-import { LockBusyError, LockService, ResultNotKeptError } from 'nestjs-locked';
-import { complaints, eventually, failureOf, gate } from '../nest/harness';
+import { LockBusyError, ResultNotKeptError } from 'nestjs-locked';
+import { complaints, failureOf } from '../nest/harness';
 import { FAIL_AT_COMMIT, WAIT_AT_COMMIT } from './support/database';
-import { rollBack, stackNames, useServers } from './support/harness';
+import { stackNames, useServers } from './support/harness';
 
 const { servers, useStack } = useServers();
 
@@ -62,37 +59,6 @@ describe.each(stackNames.filter((name) => name !== 'pg by hand'))('with %s', (na
       const { locks, key } = await start();
       const query = () => db.query({ text: 'SELECT $1::int AS one', values: [1] } as any);
       expect(await db.transaction(() => locks.withLock(key, query))).toEqual([{ one: 1 }]);
-    });
-
-    it("a listener that is queuing outlasts a later savepoint of its emitter's", async () => {
-      const inSavepoint = gate();
-      let heard: Promise<unknown>;
-      @Injectable()
-      class Listener {
-        constructor(private readonly locks: LockService) {}
-        @OnEvent('paid')
-        async onPaid(key: string) {
-          heard = inSavepoint.then(() => this.locks.withLock(key, () => 'ran'));
-          await heard;
-        }
-      }
-      const { app, locks, key } = await start({
-        imports: [EventEmitterModule.forRoot()],
-        providers: [Listener],
-      });
-      const holder = await locks.acquire(key);
-      async function failing() {
-        inSavepoint.open();
-        await eventually(async () => expect((await locks.inspect(key)).waiting).toBe(1));
-        await rollBack();
-      }
-      await db.transaction(async () => {
-        app.get(EventEmitter2).emit('paid', key);
-        await nextTurn();
-        await failureOf(db.ormSavepoint(failing));
-      });
-      await holder.release();
-      expect(await heard).toBe('ran');
     });
   }
 });

@@ -195,3 +195,20 @@ scenario(
     expect(await taker(again)).toBe(later);
   },
 );
+
+scenario('a turn is put back on a Redis that is full', ['single'], async (world) => {
+  const server = await world.start();
+  const { locks, route } = await member(world, server);
+  await locks.runOnce('report', () => {}, daily);
+  const [turn] = await server.client.keys('*:once:*');
+  route.refuse();
+  await server.restart();
+  await server.client.config('SET', 'maxmemory', 1);
+
+  route.heal();
+
+  await until(() => server.client.exists(turn), 'the turn to be put back');
+  await server.client.config('SET', 'maxmemory', 0);
+  await world.granting(locks);
+  expect(await locks.runOnce('report', () => {}, daily)).toMatchObject({ ran: false });
+});

@@ -24,15 +24,17 @@ export function watchTransactionHost(manager: LockManager, host: TransactionHost
   });
 
   async function runWatched(args: unknown[]): Promise<unknown> {
-    const nesting = host.isTransactionActive() ? args[0] : undefined;
+    const separate = args[0] === 'REQUIRES_NEW' && host.isTransactionActive();
+    // Some adapters, such as MongoDB's, have no savepoints, and open a transaction that commits by itself instead.
+    const kind = args[0] === 'NESTED' && typeormManager() ? 'savepoint' : 'whole';
     const work = args.pop() as (...given: unknown[]) => unknown;
-    let current = beginTry(manager, nesting);
+    let current = beginTry(manager, { separate, kind });
     let tries = 0;
     const attempt = async (...given: unknown[]): Promise<unknown> => {
       // MongoDB's driver runs the work again after a conflict, in a new transaction.
       if (tries++ > 0) {
         await current.end('failed');
-        current = beginTry(manager, nesting);
+        current = beginTry(manager, { separate, kind });
       }
       const { transaction, end } = current;
       const entityManager = typeormManager();
@@ -63,11 +65,8 @@ interface Try {
   readonly end: (outcome: Outcome) => Promise<unknown>;
 }
 
-/** `nesting` is its propagation, if it is inside another transaction of its host's. */
-function beginTry(manager: LockManager, nesting: unknown): Try {
-  const transaction = manager.transactions.begin();
-  transaction.separate = nesting === 'REQUIRES_NEW';
-  if (nesting === 'NESTED') transaction.kind = 'savepoint';
+function beginTry(manager: LockManager, traits: Pick<Transaction, 'separate' | 'kind'>): Try {
+  const transaction = Object.assign(manager.transactions.begin(), traits);
   let ending: Promise<unknown> | undefined;
   return { transaction, end: (outcome) => (ending ??= transaction.end(outcome)) };
 }

@@ -111,7 +111,11 @@ end
 function actions.putBack(key, id, confirmed, tick, due, forget, at, per)
   local mark = readMark(key)
   local later = mark.keep <= now or tick > mark.tick or tick == mark.tick and at > mark.at
-  if later and forget > now then writeMark(key, id, tick, due, forget, at, per) end
+  if later and forget > now then
+    -- A full Redis lets a script write once it has made a write that needs no memory.
+    call('HDEL', key, '')
+    writeMark(key, id, tick, due, forget, at, per)
+  end
   return confirmed == 1 and actions.confirm(key, id) or OK
 end
 
