@@ -129,17 +129,15 @@ describe.each(stackNames)('with %s', (name) => {
       ])("gets the third try's result, when each earlier try %s", async (_, fail) => {
         const decorators = around(Idempotent(keyOf, rerun));
         const charged = gate();
-        let second: Promise<unknown>;
         async function afterCharge() {
           charged.open();
-          if (charges === 1) await eventually(() => expect(second).toBeDefined());
           if (charges < 3) await fail();
         }
         decorators[0] = Retryable({ maxAttempts: 2, backOff: 200, useConsoleLogger: false });
         const { pay, locks, id, debits } = await startPayments(decorators, afterCharge);
         const first = pay();
         await charged;
-        second = duplicate(locks, id);
+        const second = duplicate(locks, id);
         expect(await Promise.all([first, second])).toEqual(['charge-3', 'charge-3']);
         expect([await debits(), complaints()]).toEqual([1, []]);
       });

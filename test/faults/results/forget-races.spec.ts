@@ -147,7 +147,8 @@ scenario(
 
     const replay = outcome(locks.idempotent('pay', () => 'second', patient));
     // Together they outlast the default `wait`.
-    for (const _ of [1, 2]) expect(await outcome(locks.forgetResult('pay'))).toBe('LOCK_UNAVAILABLE');
+    for (let tries = 0; tries < 2; tries++)
+      expect(await outcome(locks.forgetResult('pay'))).toBe('LOCK_UNAVAILABLE');
     route.heal();
 
     expect(await replay).toBe('first');
