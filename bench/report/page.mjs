@@ -85,11 +85,12 @@ const TABLES = {
   latency: {
     node: HEADLINE,
     rows: Object.entries(LATENCIES),
-    head: ['nestjs-locked, ms', 'Fastest peer', 'Its time, ms'],
+    head: ['nestjs-locked, ms', 'Fastest peer', 'Its time, ms', 'Rate to 0.2.0'],
     cells: (load) => [
       shown(1000 / middle(load[OURS])),
       peerLabel(load),
       shown(1000 / middle(load[bestPeer(load)])),
+      toEarlier(load),
     ],
   },
   locks: {
