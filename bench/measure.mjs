@@ -49,7 +49,9 @@ export async function measure(load, entries, redis, flags) {
     // With the delay, a warm-up would have too few calls for Node to compile anything.
     await redis.delayed?.(false);
     // In turns of a second, so that no contender is idle for the whole of another's warm-up, and then starts colder.
-    await takeTurns(players, Math.ceil(Math.min(load.warmUp, 3 * (flags.seconds ?? Infinity))), 1, true);
+    const turns = Math.ceil(Math.min(load.warmUp, 3 * (flags.seconds ?? Infinity)));
+    // A growth load has no time for this, and warms up in one call.
+    await takeTurns(players, Math.max(turns, 1), 1, true);
     await redis.delayed?.(true);
   }
 
