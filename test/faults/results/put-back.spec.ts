@@ -27,6 +27,18 @@ async function behindAddress(world: World, { rights = '&*', ...defaults }: any =
   return { a, b, address, primary, replica, depose, move };
 }
 
+/** Only A has the result of 'pay', and cannot reach the new primary until `address.heal()`. `other` is on that one. */
+async function beforePutBack(world: World, ttl: string) {
+  const { a, b, address, replica, depose } = await behindAddress(world, { ttl });
+  await b.close();
+  await depose();
+  await a.idempotent('pay', () => 'first');
+  address.refuse();
+  address.target = replica.port;
+  address.cut();
+  return { address, replica, other: await world.service(replica) };
+}
+
 scenario('results that a former primary took are put back on the new one', ['replicated'], async (world) => {
   const { a, depose, move } = await behindAddress(world);
   await depose();
@@ -74,15 +86,7 @@ scenario(
   'a result that is forgotten before it has been put back stays gone',
   ['replicated'],
   async (world) => {
-    const { a, b, address, replica, depose } = await behindAddress(world, { ttl: '20s' });
-    await b.close();
-    await depose();
-    await a.idempotent('pay', () => 'first');
-    // A comes late.
-    address.refuse();
-    address.target = replica.port;
-    address.cut();
-    const other = await world.service(replica);
+    const { address, other } = await beforePutBack(world, '20s');
 
     const forgotten = other.forgetResult('pay');
     await keptOut(world, other);
@@ -94,15 +98,7 @@ scenario(
 );
 
 scenario('nobody is told that a result is gone while it may be put back', ['replicated'], async (world) => {
-  const { a, b, address, replica, depose } = await behindAddress(world, { ttl: '30s' });
-  await b.close();
-  await depose();
-  await a.idempotent('pay', () => 'first');
-  // A comes late.
-  address.refuse();
-  address.target = replica.port;
-  address.cut();
-  const other = await world.service(replica);
+  const { address, replica, other } = await beforePutBack(world, '30s');
   await keptOut(world, other);
 
   const refusal = { code: 1, out: '', err: expect.stringContaining('lost data just now') };
