@@ -5,8 +5,12 @@ function compute({ locks, load, emit }, key, pause) {
   const { block } = load('./process-tools');
   const work = async () => {
     emit('entered');
+    const timers = load('node:timers/promises');
     for (let piece = 0; piece < 8; piece++) {
-      await load('node:timers/promises')[pause]();
+      // Node 20 at times runs the next timer within the same turn, and a process that reads no socket is a frozen one.
+      const turn = timers.setImmediate();
+      if (pause === 'setTimeout') await timers.setTimeout();
+      await turn;
       block(2000);
     }
     emit('ended');

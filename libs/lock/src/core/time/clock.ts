@@ -58,6 +58,15 @@ export class Alarm {
   }
 }
 
+/**
+ * An alarm that rings only once Node has read its sockets. After this process was blocked, the answer that it seems to
+ * lack may be waiting in one. Routine requests use it too: Node 20 reads no socket while timers keep coming due, so
+ * sending them from a timer would let work that yields with `setTimeout` block again, with a renewal's answer unread.
+ */
+export function alarmAfterReading(ring: () => void): Alarm {
+  return new Alarm(() => setImmediate(ring));
+}
+
 /** Lets a loop sleep until a time, or until it is woken. */
 export class Sleeper {
   private resume: (() => void) | undefined;

@@ -1,4 +1,4 @@
-import { Alarm, now } from '../../core/time/clock.js';
+import { alarmAfterReading, now } from '../../core/time/clock.js';
 import {
   type Answer,
   answer,
@@ -65,8 +65,7 @@ export function vote<T extends Status, Verdict>(
       closing.clear();
       resolve(verdict);
     };
-    // Lets Node read first, since this process may have been blocked.
-    const closing = new Alarm(() => setImmediate(count, true)).at(end);
+    const closing = alarmAfterReading(() => count(true)).at(end);
     const hear = (answer: T | Failure): void => {
       count(heard.push(answer) === members.length);
       const answers = heard.length - having(heard, 'unavailable').length;

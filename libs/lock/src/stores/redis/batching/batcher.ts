@@ -1,5 +1,5 @@
 import calculateSlot from 'cluster-key-slot';
-import { Alarm, now } from '../../../core/time/clock.js';
+import { Alarm, alarmAfterReading, now } from '../../../core/time/clock.js';
 import { type Failure, failure } from '../../../core/contract/store.js';
 import { CATCH_UP, DEFAULT_WAIT, RETRY_LATER, UNREADY_WAIT } from '../../../core/time/time-limits.js';
 import { type Check, encodeBatch, split } from './batch.js';
@@ -21,8 +21,7 @@ const TOO_LATE = failure(new Error('the request waited too long behind others on
 export class Batcher {
   private readonly lanes = new Lanes();
   private readonly loaded = new Set<Script>();
-  // Lets Node read first, since what ends the obstacle may be waiting in a socket.
-  private readonly unready = new Alarm(() => setImmediate(() => this.failWaiting()));
+  private readonly unready = alarmAfterReading(() => this.failWaiting());
   private scheduled = false;
   private closed = false;
 

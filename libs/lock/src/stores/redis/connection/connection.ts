@@ -1,5 +1,5 @@
 import type { Redis, RedisOptions } from 'ioredis';
-import { Alarm, detached, now } from '../../../core/time/clock.js';
+import { Alarm, alarmAfterReading, detached, now } from '../../../core/time/clock.js';
 import * as limits from '../../../core/time/time-limits.js';
 import {
   type Argument,
@@ -51,8 +51,7 @@ export class Connection {
   failures = 0;
   private readonly dials = new Set<Dial>();
   private readonly redial = new Alarm(() => this.dial());
-  // After this process was blocked, the answer may be waiting in the socket, so Node gets to read first.
-  private readonly watch = new Alarm(() => setImmediate(() => this.judgeSilence()));
+  private readonly watch = alarmAfterReading(() => this.judgeSilence());
   /** How many commands await their answer. */
   private owed = 0;
   /** When bytes last arrived, or a later time before which none are expected. */

@@ -1,4 +1,4 @@
-import { Alarm, now } from '../../../core/time/clock.js';
+import { alarmAfterReading, now } from '../../../core/time/clock.js';
 import { TRUST, WITNESS_EVERY } from '../../../core/time/time-limits.js';
 import { Connection, type Endpoint } from '../connection/connection.js';
 
@@ -13,7 +13,7 @@ export class Witness<View> {
   private lastAsked = -Infinity;
   private unanswered = 0;
   private readonly connection: Connection;
-  private readonly alarm = new Alarm(() => this.poll());
+  private readonly alarm = alarmAfterReading(() => this.poll());
 
   constructor(
     endpoint: Endpoint,
