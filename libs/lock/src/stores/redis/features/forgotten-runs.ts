@@ -1,9 +1,10 @@
 // A loss of data can bring back a result that was forgotten. It would be replayed, or keep the next run's result out.
 import { now } from '../../../core/time/clock.js';
-import { answer, type Reply } from '../../../core/contract/store.js';
+import type { Reply } from '../../../core/contract/store.js';
 import type { Context, Operation } from '../batching/operation.js';
 import type { PutRecordBack } from '../recovery/put-back.js';
-import { RESULTS, Saver, TRACE_KEPT } from '../scripts/results.js';
+import { Saver, TRACE_KEPT } from '../scripts/results.js';
+import { resultOperation } from './result-operations.js';
 
 type Lane = Pick<Operation, 'expiresAt' | 'bulk'>;
 
@@ -57,9 +58,8 @@ export class ForgottenRuns {
   }
 
   private erase(key: string, lane: Lane, action: string): Reply<{ status: 'ok' }> {
-    const { names } = this.context;
     const id = this.byKey.get(key)!.ids.join(' ');
-    const operation = { script: RESULTS, key: names.result(key), action, id, keepFor: TRACE_KEPT, bytes: 0 };
-    return this.context.submit({ ...operation, ...lane, decode: answer });
+    const part = { action, id, keepFor: TRACE_KEPT, bytes: 0, ...lane };
+    return this.context.submit(resultOperation(this.context.names, key, part));
   }
 }
