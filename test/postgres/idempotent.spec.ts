@@ -244,14 +244,22 @@ describe.each(stackNames)('with %s', (name) => {
       await failureOf(db.transaction(pay));
       expect([await retry(), await debits()]).toEqual(['charge-1', 1]);
     });
-  }
 
-  // Only TypeORM shows how PostgreSQL has answered a COMMIT.
-  if (/typeorm|cls/.test(name)) {
+    it('an SQL error that a savepoint has undone does not keep the result from being replayed', async () => {
+      const { pay, retry, debits } = await startPayments([Idempotent(keyOf, rerun)]);
+      const failing = () => failureOf(db.transaction(() => db.query('SELECT 1 / 0'), 'savepoint'));
+      await db.transaction(() => pay().then(failing));
+      expect([await retry(), await debits()]).toEqual(['charge-1', 1]);
+    });
+
     it('a COMMIT that PostgreSQL turns into a rollback is not replayed as a success', async () => {
-      const { pay, retry, debits } = await startPayments([Idempotent(keyOf)]);
+      const { locks, id, key, debits } = await start();
+      // As a statement, since MikroORM's flush before the commit would fail aloud.
+      const debit = () =>
+        db.query(`UPDATE wallets SET balance = balance - 1 WHERE id = ${id}`).then(() => 'paid');
+      const pay = () => locks.idempotent(key, debit);
       await db.transaction(() => pay().then(() => failureOf(db.query('SELECT 1 / 0'))));
-      expect([await retry(), await debits()]).toEqual(['RESULT_NOT_KEPT', 0]);
+      expect([(await failureOf(pay())).code, await debits()]).toEqual(['RESULT_NOT_KEPT', 0]);
     });
   }
 

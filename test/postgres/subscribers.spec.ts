@@ -1,8 +1,9 @@
 // An ORM's event subscribers: those of the application, which take locks, and ours, which see every query.
 import { LockBusyError, ResultNotKeptError } from 'nestjs-locked';
-import { complaints, failureOf } from '../nest/harness';
+import { complaints, failureOf, logged } from '../nest/harness';
+import { sleep } from '../support/wait';
 import { FAIL_AT_COMMIT, WAIT_AT_COMMIT } from './support/database';
-import { stackNames, useServers } from './support/harness';
+import { rollBack, stackNames, useServers } from './support/harness';
 
 const { servers, useStack } = useServers();
 
@@ -23,7 +24,50 @@ describe.each(stackNames.filter((name) => name !== 'pg by hand'))('with %s', (na
     await committed;
   });
 
+  describe('idempotent work around a transaction that has committed', () => {
+    const throwers = {
+      throws: () => {
+        throw new Error('The broker is down');
+      },
+      rejects: async () => sleep(5).then(rollBack),
+    };
+
+    describe.each(Object.entries(throwers))('whose subscriber then %s', (_, thrower) => {
+      it.each([
+        ['passes the error on', (error) => Promise.reject(error), {}],
+        ['throws an error of its own instead', rollBack, {}],
+        ['has a keepIf that turns errors down', rollBack, { keepIf: ({ error }) => !error }],
+      ])('gives a retry 410 and no second debit, if it %s', async (_, onError, options) => {
+        const { locks, id, key, debits } = await start();
+        db.subscribe({ afterTransactionCommit: jest.fn().mockImplementationOnce(thrower) });
+        const pay = () =>
+          locks.idempotent(key, () => db.transaction(() => db.debit(id)).catch(onError), options);
+        expect(await failureOf(pay())).not.toBeInstanceOf(ResultNotKeptError);
+        expect(await failureOf(pay())).toBeInstanceOf(ResultNotKeptError);
+        expect(await debits()).toBe(1);
+        expect(logged(/after its transaction had committed/)).toHaveLength(1);
+      });
+    });
+
+    it('runs again if only the work itself throws', async () => {
+      const { locks, id, key, debits } = await start();
+      const pay = () => locks.idempotent(key, () => db.transaction(() => db.debit(id)).then(rollBack));
+      await failureOf(pay());
+      await failureOf(pay());
+      expect(await debits()).toBe(2);
+    });
+  });
+
   if (name.startsWith('typeorm-transactional')) {
+    it('work under SUPPORTS that throws after a plain transaction runs again', async () => {
+      const { locks, key } = await start();
+      const work = jest.fn(() => db.ormSavepoint(async () => {}).then(rollBack));
+      const pay = () => locks.idempotent(key, () => db.transaction(work, 'SUPPORTS'));
+      await failureOf(pay());
+      await failureOf(pay());
+      expect(work).toHaveBeenCalledTimes(2);
+    });
+
     describe('a service that is called in beforeTransactionCommit, and so has another connection', () => {
       it("ends in 409 on a key of the transaction's, and does not hang on its row", async () => {
         const { locks, id, key } = await start();

@@ -5,8 +5,8 @@ import { INestApplicationContext, ModuleMetadata } from '@nestjs/common';
 import { LockService } from 'nestjs-locked';
 import { Pool, PoolClient } from 'pg';
 
-/** How a transaction stands to one that is open around it. */
-export type Nesting = 'joined' | 'savepoint' | 'REQUIRES_NEW' | 'second data source';
+/** How a transaction stands to one that is open around it. Only typeorm-transactional's stacks have `SUPPORTS`. */
+export type Nesting = 'joined' | 'savepoint' | 'REQUIRES_NEW' | 'second data source' | 'SUPPORTS';
 
 export interface Stack extends Pick<ModuleMetadata, 'imports' | 'providers'> {
   /** Call it once the application has been created. */
@@ -66,6 +66,7 @@ async function typeormTransactional(connection: Connection, options?: object): P
     savepoint: (work) => first.manager.transaction(work),
     REQUIRES_NEW: (work) => runInTransaction(work, { propagation: Propagation.REQUIRES_NEW }),
     'second data source': (work) => runInTransaction(work, { connectionName: 'second' }),
+    SUPPORTS: (work) => runInTransaction(work, { propagation: Propagation.SUPPORTS }),
   };
   return {
     providers: [{ provide: first.constructor, useValue: first }],

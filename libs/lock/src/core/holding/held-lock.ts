@@ -54,13 +54,13 @@ export class HeldLock implements Lock, LossListener {
     for (const { lease } of entries) lease.listeners.add(this);
   }
 
-  /** The locks that the present call chain holds through `table`, innermost first. */
-  static chain(table: LeaseTable): HeldLock[] {
+  /** The locks that the present call chain holds, innermost first. With `table`, only those of that instance. */
+  static chain(table?: LeaseTable): HeldLock[] {
     const chain: HeldLock[] = [];
     for (let lock = HeldLock.#firstInUse(context.getStore()); lock; lock = lock.#caller) {
       // Unlinks ended callers, or work that keeps starting more work would retain them all.
       lock.#caller = HeldLock.#firstInUse(lock.#caller);
-      if (lock.#table === table) chain.push(lock);
+      if (!table || lock.#table === table) chain.push(lock);
     }
     return chain;
   }

@@ -2,7 +2,10 @@
 import { Alarm } from '../../core/time/clock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { RETRY_LATER } from '../../core/time/time-limits.js';
+import { reportCommit } from '../../core/transactions/inner-commits.js';
 import { type Outcome, Transaction } from '../../core/transactions/transaction.js';
+
+const IN_FAILED_SQL_TRANSACTION = '25P02';
 
 /** The driver's transaction: Knex's in version 6, and Kysely's in 7. */
 interface DriverTransaction {
@@ -12,7 +15,8 @@ interface DriverTransaction {
   readonly parentTransaction?: DriverTransaction;
   readonly executionPromise?: Promise<unknown>;
   isCompleted?(): boolean;
-  on?(event: 'query', listener: (query: { sql: string }) => void): void;
+  on?(event: 'query' | 'query-error', listener: (query: { sql: string }) => void): void;
+  raw?(sql: string): PromiseLike<unknown>;
 }
 
 interface EventManager {
@@ -50,20 +54,24 @@ export function watchMikroOrm(manager: LockManager, root: EntityManager): void {
       transaction.separate = !driver.savepointName && markersOf(em).some(({ open }) => open);
       if (driver.savepointName) transaction.kind = 'savepoint';
       transactions.set(driver, transaction);
+      watchErrors(driver);
       // After `em.begin()` the event manager is still the one that all requests share.
       if (em.getEventManager() !== root.getEventManager())
         em.getEventManager().registerSubscriber(new Marker(transaction));
     },
-    beforeTransactionCommit({ transaction: driver }: TransactionEvent) {
+    async beforeTransactionCommit({ transaction: driver }: TransactionEvent) {
       const transaction = transactions.get(driver);
       if (transaction) watchCommit(driver, transaction);
+      if (await isAborted(driver)) await transaction?.end('failed');
     },
     afterTransactionCommit: (event: TransactionEvent) =>
       transactions.get(event.transaction)?.end('committed'),
     // Not the event after it, which never comes if the connection is dead.
     async beforeTransactionRollback({ transaction: driver }: TransactionEvent) {
       const commitWasSent = driver.isCommitted ?? driver.isCompleted?.();
-      await transactions.get(driver)?.end(commitWasSent ? await outcomeOfCommit(driver) : 'failed');
+      const outcome = commitWasSent ? await outcomeOfCommit(driver) : 'failed';
+      if (outcome === 'committed') reportCommit('failed');
+      await transactions.get(driver)?.end(outcome);
     },
   });
 
@@ -92,6 +100,22 @@ function knexSavepoint(driver: DriverTransaction): Transaction {
   const end = (): unknown => transaction.end(/^release/i.test(last) ? 'committed' : 'failed');
   void driver.executionPromise?.then(end, () => transaction.end('failed'));
   return transaction;
+}
+
+const hadError = new WeakMap<DriverTransaction, boolean>();
+
+function watchErrors(driver: DriverTransaction): void {
+  if (!hadError.has(driver)) driver.on?.('query-error', () => hadError.set(driver, true));
+  hadError.set(driver, false);
+}
+
+/**
+ * After an SQL error that the application has caught, PostgreSQL answers a COMMIT with ROLLBACK, which version 6 takes
+ * for a success. Other databases go on after an error, and so does PostgreSQL after a savepoint's, so it is asked.
+ */
+async function isAborted(driver: DriverTransaction): Promise<boolean> {
+  const isRefusal = (error: { code?: string }): boolean => error.code === IN_FAILED_SQL_TRANSACTION;
+  return hadError.get(driver) === true && driver.raw!('select 1').then(() => false, isRefusal);
 }
 
 /** Version 7 has no event for a commit that the database answers with a rollback. */

@@ -2,12 +2,14 @@
 // So its context is read here, as version 0.5 keeps it: in layers, each with an entity manager and the hooks for that.
 import type { EventEmitter } from 'node:events';
 import type { LockManager } from '../../core/lock-manager.js';
+import { reportCommit } from '../../core/transactions/inner-commits.js';
 import { Transaction } from '../../core/transactions/transaction.js';
 import { typeormTransactionalStorage } from '../optional.cjs';
 import {
   type DataSource,
   type EntityManager,
   follow,
+  hasCommitted,
   openSavepoints,
   outcomeSubscriber,
   type QueryEvent,
@@ -48,6 +50,16 @@ const startSubscriber = {
   },
   beforeQuery({ query, manager }: QueryEvent): void {
     if (query === 'COMMIT') commitSent.add(manager);
+  },
+  /** The rollback hook also fires when a subscriber throws after the commit. */
+  afterQuery(event: QueryEvent): void {
+    const store = hasCommitted(event) && storage?.driver?.store;
+    const layer = store ? layersOf(store).findLast((each) => each.has(HOOKS)) : undefined;
+    const hooks = layer?.get(HOOKS) as EventEmitter;
+    // Under SUPPORTS there are hooks with no transaction, and this commit may be that of a plain `save`.
+    if (begun.get(hooks) !== event.manager || ![...layer!.values()].includes(null)) return;
+    reportCommit('unknown');
+    hooks.prependOnceListener('rollback', () => reportCommit('failed'));
   },
 };
 

@@ -5,12 +5,20 @@ import type { HeldLock } from '../../core/holding/held-lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { describe } from '../../core/log.js';
 import type { StoredResult } from '../../core/contract/result-store.js';
+import { failedAfterCommit } from '../../core/transactions/inner-commits.js';
 import { isRollbackRefusal } from '../../core/transactions/rollback.js';
 import { stillOpen, Transaction } from '../../core/transactions/transaction.js';
 import type { IdempotentCall } from './call.js';
 import { writeHead } from './fingerprint.js';
 import type { Flight } from './flight.js';
-import { encodeResult, FAILED_LATER, type KeptResult, LOST_LOCK, NO_STATUS } from './kept-result.js';
+import {
+  encodeResult,
+  FAILED_AFTER_COMMIT,
+  FAILED_LATER,
+  type KeptResult,
+  LOST_LOCK,
+  NO_STATUS,
+} from './kept-result.js';
 import type { CallOutcome } from './terms.js';
 import { readersOf } from './values/readers.js';
 
@@ -93,6 +101,7 @@ export class FirstRun<T> {
   private async afterError(error: unknown): Promise<Remembered> {
     const { call, flight } = this;
     if (error instanceof LockLostError) return this.afterLoss();
+    if (await failedAfterCommit(this.lock)) return this.unkept(FAILED_AFTER_COMMIT);
     // But for the rollback, this work would have returned. It may have charged a card before it asked for that lock.
     if (isRollbackRefusal(error) && !call.terms.reruns && (call.started?.() ?? true))
       return this.failedLater();
@@ -117,9 +126,12 @@ export class FirstRun<T> {
 
   private remembered(judgement: Judgement, kept: KeptResult): Remembered {
     if (judgement === 'rerun') return undefined;
-    if (judgement === 'keep') return this.stored(kept);
-    this.logUnkept(NO_STATUS.unkept);
-    return this.stored(NO_STATUS);
+    return judgement === 'keep' ? this.stored(kept) : this.unkept(NO_STATUS);
+  }
+
+  private unkept(reason: { unkept: string }): StoredResult {
+    this.logUnkept(reason.unkept);
+    return this.stored(reason);
   }
 
   /**
