@@ -1,6 +1,7 @@
 // An ORM's event subscribers: those of the application, which take locks, and ours, which see every query.
+import { MikroORM, RequestContext } from '@mikro-orm/core';
 import { LockBusyError, ResultNotKeptError } from 'nestjs-locked';
-import { complaints, failureOf, logged } from '../nest/harness';
+import { afterTest, complaints, eventually, failureOf, logged } from '../nest/harness';
 import { sleep } from '../support/wait';
 import { FAIL_AT_COMMIT, WAIT_AT_COMMIT } from './support/database';
 import { rollBack, stackNames, useServers } from './support/harness';
@@ -37,16 +38,26 @@ describe.each(stackNames.filter((name) => name !== 'pg by hand'))('with %s', (na
         ['passes the error on', (error) => Promise.reject(error), {}],
         ['throws an error of its own instead', rollBack, {}],
         ['has a keepIf that turns errors down', rollBack, { keepIf: ({ error }) => !error }],
+        ['returns a value that keepIf turns down', () => 'failed', { keepIf: () => false }],
       ])('gives a retry 410 and no second debit, if it %s', async (_, onError, options) => {
         const { locks, id, key, debits } = await start();
         db.subscribe({ afterTransactionCommit: jest.fn().mockImplementationOnce(thrower) });
         const pay = () =>
           locks.idempotent(key, () => db.transaction(() => db.debit(id)).catch(onError), options);
-        expect(await failureOf(pay())).not.toBeInstanceOf(ResultNotKeptError);
+        expect(await pay().catch((error) => error)).not.toBeInstanceOf(ResultNotKeptError);
         expect(await failureOf(pay())).toBeInstanceOf(ResultNotKeptError);
         expect(await debits()).toBe(1);
         expect(logged(/after its transaction had committed/)).toHaveLength(1);
       });
+    });
+
+    it("replays the subscriber's error if keepIf keeps it", async () => {
+      const { locks, id, key, debits } = await start();
+      db.subscribe({ afterTransactionCommit: jest.fn().mockImplementationOnce(throwers.throws) });
+      const pay = () =>
+        locks.idempotent(key, () => db.transaction(() => db.debit(id)), { keepIf: () => true });
+      await failureOf(pay());
+      expect([(await failureOf(pay())).message, await debits()]).toEqual(['The broker is down', 1]);
     });
 
     it('runs again if only the work itself throws', async () => {
@@ -59,13 +70,24 @@ describe.each(stackNames.filter((name) => name !== 'pg by hand'))('with %s', (na
   });
 
   if (name.startsWith('typeorm-transactional')) {
-    it('work under SUPPORTS that throws after a plain transaction runs again', async () => {
+    it.each([
+      ['SUPPORTS', (work) => db.transaction(work, 'SUPPORTS')],
+      ['NOT_SUPPORTED', (work) => db.transaction(() => db.transaction(work, 'NOT_SUPPORTED'))],
+    ])('work under %s that throws after a plain transaction runs again', async (_, around) => {
       const { locks, key } = await start();
-      const work = jest.fn(() => db.ormSavepoint(async () => {}).then(rollBack));
-      const pay = () => locks.idempotent(key, () => db.transaction(work, 'SUPPORTS'));
+      const work = jest.fn(() => db.ormSavepoint(() => db.query('SELECT 1')).then(rollBack));
+      const pay = () => locks.idempotent(key, () => around(work));
       await failureOf(pay());
       await failureOf(pay());
       expect(work).toHaveBeenCalledTimes(2);
+    });
+
+    it("a query of the driver's own still runs, as when a data source is initialized late", async () => {
+      const { app } = await start();
+      const runner = app.get((await import('typeorm')).DataSource).driver.createQueryRunner('master');
+      afterTest(() => runner.release());
+      expect(await runner.query('SELECT 1 AS one')).toEqual([{ one: 1 }]);
+      await runner.query('COMMIT');
     });
 
     describe('a service that is called in beforeTransactionCommit, and so has another connection', () => {
@@ -95,6 +117,29 @@ describe.each(stackNames.filter((name) => name !== 'pg by hand'))('with %s', (na
         expect(await failureOf(pay())).toBeInstanceOf(ResultNotKeptError);
         expect(await debits()).toBe(1);
       });
+    });
+  }
+
+  if (name === 'MikroORM') {
+    it('work that rolls back by hand and throws runs again', async () => {
+      const { app, locks, key } = await start();
+      const { em } = app.get(MikroORM);
+      const work = jest.fn(() => em.transactional((inner) => inner.rollback().then(rollBack)));
+      await failureOf(locks.idempotent(key, work));
+      await failureOf(locks.idempotent(key, work));
+      expect(work).toHaveBeenCalledTimes(2);
+    });
+
+    it('a subscriber that throws out of em.commit(), with no rollback after it, leaves no lock held', async () => {
+      db.subscribe({ afterTransactionCommit: jest.fn().mockImplementationOnce(rollBack) });
+      const { app, locks, key, rivalEnters } = await start();
+      const { em } = app.get(MikroORM);
+      await RequestContext.create(em, async () => {
+        await em.begin();
+        await locks.withLock(key, () => {});
+        await failureOf(em.commit());
+      });
+      await eventually(async () => expect(await rivalEnters()).toBe(true), 5000);
     });
   }
 

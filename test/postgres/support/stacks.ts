@@ -5,8 +5,9 @@ import { INestApplicationContext, ModuleMetadata } from '@nestjs/common';
 import { LockService } from 'nestjs-locked';
 import { Pool, PoolClient } from 'pg';
 
-/** How a transaction stands to one that is open around it. Only typeorm-transactional's stacks have `SUPPORTS`. */
-export type Nesting = 'joined' | 'savepoint' | 'REQUIRES_NEW' | 'second data source' | 'SUPPORTS';
+/** How a transaction stands to one that is open around it. Only typeorm-transactional's stacks have the last two. */
+export type Nesting =
+  'joined' | 'savepoint' | 'REQUIRES_NEW' | 'second data source' | 'SUPPORTS' | 'NOT_SUPPORTED';
 
 export interface Stack extends Pick<ModuleMetadata, 'imports' | 'providers'> {
   /** Call it once the application has been created. */
@@ -67,6 +68,7 @@ async function typeormTransactional(connection: Connection, options?: object): P
     REQUIRES_NEW: (work) => runInTransaction(work, { propagation: Propagation.REQUIRES_NEW }),
     'second data source': (work) => runInTransaction(work, { connectionName: 'second' }),
     SUPPORTS: (work) => runInTransaction(work, { propagation: Propagation.SUPPORTS }),
+    NOT_SUPPORTED: (work) => runInTransaction(work, { propagation: Propagation.NOT_SUPPORTED }),
   };
   return {
     providers: [{ provide: first.constructor, useValue: first }],

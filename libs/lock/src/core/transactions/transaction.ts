@@ -33,7 +33,8 @@ export class Transaction {
   /** Sorts transactions from the outermost to the innermost. */
   readonly order = ++Transaction.count;
   readonly ended: Promise<Outcome>;
-  open = true;
+  /** Set once it has ended. */
+  outcome: Outcome | undefined = undefined;
   /** It has a connection of its own, as with REQUIRES_NEW, and so cannot read what those around it have written. */
   separate = false;
   /**
@@ -47,6 +48,10 @@ export class Transaction {
   /** Without `outerCode` it is a database's transaction, and a failure means a rollback. */
   constructor(readonly outerCode?: OuterCode) {
     this.ended = new Promise((resolve) => (this.announce = resolve));
+  }
+
+  get open(): boolean {
+    return this.outcome === undefined;
   }
 
   /** Whether any lock is waiting for it. */
@@ -74,7 +79,7 @@ export class Transaction {
   /** Settles once the locks that waited only for this are released. Gives the first loss among its locks. */
   async end(outcome: Outcome): Promise<LockLostError | undefined> {
     if (!this.open) return undefined;
-    this.open = false;
+    this.outcome = outcome;
     this.announce(outcome);
     const kept = this.kept.splice(0);
     const release = async ({ transactions, released }: Kept): Promise<unknown> => {

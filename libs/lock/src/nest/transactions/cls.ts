@@ -1,7 +1,7 @@
 // @nestjs-cls/transactional has no hooks. Every transaction of its goes through its host's public `withTransaction`,
 // also one from `@Transactional`, so that method is wrapped on the application's own host.
 import type { LockManager } from '../../core/lock-manager.js';
-import { reportCommit } from '../../core/transactions/inner-commits.js';
+import { reportFailedCall } from '../../core/transactions/inner-commits.js';
 import type { Outcome, Transaction } from '../../core/transactions/transaction.js';
 import { type EntityManager, follow, openSavepoints } from './typeorm-outcome.js';
 
@@ -56,7 +56,7 @@ export function watchTransactionHost(manager: LockManager, host: TransactionHost
       return value;
     } finally {
       await current.end(outcome);
-      if (outcome === 'failed' && (await current.transaction.ended) === 'committed') reportCommit('failed');
+      if (outcome === 'failed') reportFailedCall(current.transaction);
     }
   }
 }

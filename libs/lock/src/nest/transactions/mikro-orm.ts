@@ -2,7 +2,7 @@
 import { Alarm } from '../../core/time/clock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { RETRY_LATER } from '../../core/time/time-limits.js';
-import { reportCommit } from '../../core/transactions/inner-commits.js';
+import { reportFailedCall } from '../../core/transactions/inner-commits.js';
 import { type Outcome, Transaction } from '../../core/transactions/transaction.js';
 
 const IN_FAILED_SQL_TRANSACTION = '25P02';
@@ -68,10 +68,9 @@ export function watchMikroOrm(manager: LockManager, root: EntityManager): void {
       transactions.get(event.transaction)?.end('committed'),
     // Not the event after it, which never comes if the connection is dead.
     async beforeTransactionRollback({ transaction: driver }: TransactionEvent) {
-      const commitWasSent = driver.isCommitted ?? driver.isCompleted?.();
-      const outcome = commitWasSent ? await outcomeOfCommit(driver) : 'failed';
-      if (outcome === 'committed') reportCommit('failed');
-      await transactions.get(driver)?.end(outcome);
+      const transaction = transactions.get(driver);
+      await transaction?.end(commitWasSent(driver) ? await outcomeOfCommit(driver) : 'failed');
+      if (transaction) reportFailedCall(transaction);
     },
   });
 
@@ -118,14 +117,21 @@ async function isAborted(driver: DriverTransaction): Promise<boolean> {
   return hadError.get(driver) === true && driver.raw!('select 1').then(() => false, isRefusal);
 }
 
-/** Version 7 has no event for a commit that the database answers with a rollback. */
+/**
+ * No event comes if another subscriber throws out of `em.commit()` and nobody rolls back. Nor does one in version 7 for
+ * a commit that the database answers with a rollback.
+ */
 function watchCommit(driver: DriverTransaction, transaction: Transaction): void {
-  if (!('isRolledBack' in driver)) return;
   const check = new Alarm(() => {
     if (driver.isRolledBack) void transaction.end('failed');
+    else if (commitWasSent(driver)) void outcomeOfCommit(driver).then((outcome) => transaction.end(outcome));
     else check.in(RETRY_LATER);
   }, false).in(RETRY_LATER);
   void transaction.ended.then(() => check.clear());
+}
+
+function commitWasSent(driver: DriverTransaction): boolean | undefined {
+  return driver.isCommitted ?? driver.isCompleted?.();
 }
 
 /** MikroORM also announces a rollback when another subscriber throws after the commit. */

@@ -39,20 +39,16 @@ export const outcomeSubscriber = {
     if (query === 'ROLLBACK') followed.get(manager)?.end('failed');
     else if (query.startsWith('ROLLBACK TO SAVEPOINT typeorm_')) endSavepoint(manager, 'failed');
   },
-  afterQuery(event: QueryEvent): void {
-    const { query, manager, success } = event;
+  afterQuery({ query, manager, success, rawResults }: QueryEvent): void {
     if (!success || typeof query !== 'string') return;
-    if (query === 'COMMIT') followed.get(manager)?.end(hasCommitted(event) ? 'committed' : 'failed');
+    // After an SQL error that the application has caught, PostgreSQL answers a COMMIT with ROLLBACK.
+    if (query === 'COMMIT')
+      followed.get(manager)?.end(rawResults?.command === 'ROLLBACK' ? 'failed' : 'committed');
     else if (query.startsWith('SAVEPOINT typeorm_'))
       savepoints.set(manager, [...(savepoints.get(manager) ?? []), {}]);
     else if (query.startsWith('RELEASE SAVEPOINT typeorm_')) endSavepoint(manager, 'committed');
   },
 };
-
-/** After an SQL error that the application has caught, PostgreSQL answers a COMMIT with ROLLBACK. */
-export function hasCommitted({ query, success, rawResults }: QueryEvent): boolean {
-  return query === 'COMMIT' && success === true && rawResults?.command !== 'ROLLBACK';
-}
 
 function endSavepoint(entityManager: EntityManager, outcome: Outcome): void {
   void savepoints.get(entityManager)?.pop()?.transaction?.end(outcome);

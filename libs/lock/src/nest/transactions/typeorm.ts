@@ -1,15 +1,15 @@
 // typeorm-transactional's public hooks reach only the innermost transaction, and do not say whether it is still open.
 // So its context is read here, as version 0.5 keeps it: in layers, each with an entity manager and the hooks for that.
 import type { EventEmitter } from 'node:events';
+import { HeldLock } from '../../core/holding/held-lock.js';
 import type { LockManager } from '../../core/lock-manager.js';
-import { reportCommit } from '../../core/transactions/inner-commits.js';
+import { expectLateReport, reportFailedCall } from '../../core/transactions/inner-commits.js';
 import { Transaction } from '../../core/transactions/transaction.js';
 import { typeormTransactionalStorage } from '../optional.cjs';
 import {
   type DataSource,
   type EntityManager,
   follow,
-  hasCommitted,
   openSavepoints,
   outcomeSubscriber,
   type QueryEvent,
@@ -38,65 +38,53 @@ const transactions = new WeakMap<EntityManager, Transaction>();
 const begun = new WeakMap<EventEmitter, EntityManager>();
 const closings = new WeakMap<Transaction, Transaction>();
 const commitSent = new WeakSet<EntityManager>();
+const committing = new WeakSet<Transaction>();
 
-/**
- * The package takes the entity manager out of the context before TypeORM calls `beforeTransactionCommit`. A lock that
- * a subscriber takes there would be released before the commit, so until then the hooks lead to the entity manager.
- */
-const startSubscriber = {
+/** The package takes the entity manager out of the context before TypeORM begins to commit. */
+const subscriber = {
+  /**
+   * A lock that is taken in `beforeTransactionCommit` would be released before the commit, so until then the hooks lead
+   * to the entity manager.
+   */
   afterTransactionStart({ manager }: Pick<QueryEvent, 'manager'>): void {
     const hooks = storage?.driver?.get(HOOKS) as EventEmitter | undefined;
     if (hooks && !begun.has(hooks)) begun.set(hooks, manager);
   },
-  beforeQuery({ query, manager }: QueryEvent): void {
+  /**
+   * Locked work that the transaction has not awaited would read the old rows through another connection, so its queries
+   * are held back until the commit. The driver's own queries have no entity manager.
+   */
+  beforeQuery({ query, manager }: Partial<QueryEvent>): unknown {
+    if (!manager) return undefined;
+    const locks = HeldLock.chain().filter(({ released }) => !released);
+    // A transaction that takes no lock is still followed inside idempotent work, which must hear of its commit.
+    if (locks.length > 0 && !transactions.has(manager) && isInContext(manager)) openTransactions();
+    const own = transactions.get(manager);
     if (query === 'COMMIT') commitSent.add(manager);
-  },
-  /** The rollback hook also fires when a subscriber throws after the commit. */
-  afterQuery(event: QueryEvent): void {
-    const store = hasCommitted(event) && storage?.driver?.store;
-    const layer = store ? layersOf(store).findLast((each) => each.has(HOOKS)) : undefined;
-    const hooks = layer?.get(HOOKS) as EventEmitter;
-    // Under SUPPORTS there are hooks with no transaction, and this commit may be that of a plain `save`.
-    if (begun.get(hooks) !== event.manager || ![...layer!.values()].includes(null)) return;
-    reportCommit('unknown');
-    hooks.prependOnceListener('rollback', () => reportCommit('failed'));
+    if (query === 'COMMIT' && own) committing.add(own);
+    return locks.flatMap(({ keptBy }) => keptBy).find((each) => each !== own && committing.has(each))?.ended;
   },
 };
 
 /** Call it at start-up if possible, since a transaction's savepoints may begin before its first lock is taken. */
 export function watchDataSource(dataSource: DataSource): void {
   if (!storage) return;
-  for (const subscriber of [startSubscriber, outcomeSubscriber]) subscribe(dataSource, subscriber);
+  for (const each of [subscriber, outcomeSubscriber]) subscribe(dataSource, each);
 }
 
 export function watchTypeorm(manager: LockManager): void {
   storage = typeormTransactionalStorage();
-  if (!storage) return;
-  const subscriber = commitGuard(manager);
-  manager.transactions.addSource(() => {
-    const store = storage?.driver?.store;
-    return store ? openTransactions(layersOf(store), subscriber) : [];
-  });
+  if (storage) manager.transactions.addSource(openTransactions);
 }
 
-/**
- * The package takes a transaction out of the context before it commits. Locked work that it has not awaited would then
- * read the old rows through another connection. This TypeORM subscriber holds such queries back until the commit.
- */
-function commitGuard(manager: LockManager): object {
-  const committing = new WeakSet<Transaction>();
-  return {
-    beforeQuery(event: QueryEvent): unknown {
-      const own = transactions.get(event.manager);
-      if (own && event.query === 'COMMIT') committing.add(own);
-      const around = manager.heldLocks().flatMap(({ keptBy }) => keptBy);
-      return around.find((each) => each !== own && committing.has(each))?.ended;
-    },
-  };
+function isInContext(entityManager: EntityManager): boolean {
+  return currentLayers().some((layer) => [...layer.values()].includes(entityManager));
 }
 
 /** Outermost first. */
-function layersOf(store: Store): Layer[] {
+function currentLayers(): Layer[] {
+  const store = storage?.driver?.store;
+  if (!store) return [];
   if (store.layers) return [...store.layers, store.storage].filter((layer) => layer !== undefined);
   const layers: Layer[] = [];
   for (let layer: Store | null = store; layer; layer = Object.getPrototypeOf(layer) as Store | null)
@@ -104,7 +92,9 @@ function layersOf(store: Store): Layer[] {
   return layers;
 }
 
-function openTransactions(layers: Layer[], subscriber: object): Transaction[] {
+function openTransactions(): Transaction[] {
+  const layers = currentLayers();
+  if (layers.length === 0) return [];
   const open = new Set<Transaction>();
   const sources = new Set<string>();
   for (const layer of layers) {
@@ -120,7 +110,6 @@ function openTransactions(layers: Layer[], subscriber: object): Transaction[] {
       for (const each of [transaction, ...openSavepoints(entityManager)]) open.add(each);
       sources.add(name);
       watchDataSource(entityManager.connection);
-      subscribe(entityManager.connection, subscriber);
     }
   }
   return [...open];
@@ -147,10 +136,16 @@ function transactionOf(entityManager: EntityManager, hooks: EventEmitter): Trans
   const known = transactions.get(entityManager);
   if (known) return known;
   const transaction = new Transaction();
-  follow(entityManager, transaction, (outcome) => transaction.end(outcome));
+  follow(entityManager, transaction, (outcome) => {
+    expectLateReport();
+    return transaction.end(outcome);
+  });
   // The hooks also fire where no statement tells. Ours go first, since one that throws stops those behind it.
   hooks.prependOnceListener('commit', () => void transaction.end('committed'));
-  hooks.prependOnceListener('rollback', () => void transaction.end('failed'));
+  hooks.prependOnceListener('rollback', () => {
+    void transaction.end('failed');
+    reportFailedCall(transaction);
+  });
   transactions.set(entityManager, transaction);
   return transaction;
 }

@@ -61,10 +61,13 @@ export class FirstRun<T> {
     this.flight.workEnded = true;
   }
 
-  result(): Promise<Remembered> {
-    return 'error' in this.outcome
-      ? this.afterError(this.outcome.error)
-      : this.afterValue(this.outcome.value);
+  async result(): Promise<Remembered> {
+    const { outcome } = this;
+    const result = await ('error' in outcome
+      ? this.afterError(outcome.error)
+      : this.afterValue(outcome.value));
+    if (!result && (await failedAfterCommit(this.lock))) return this.unkept(FAILED_AFTER_COMMIT);
+    return result;
   }
 
   private async afterValue(value: T): Promise<Remembered> {
@@ -101,7 +104,6 @@ export class FirstRun<T> {
   private async afterError(error: unknown): Promise<Remembered> {
     const { call, flight } = this;
     if (error instanceof LockLostError) return this.afterLoss();
-    if (await failedAfterCommit(this.lock)) return this.unkept(FAILED_AFTER_COMMIT);
     // But for the rollback, this work would have returned. It may have charged a card before it asked for that lock.
     if (isRollbackRefusal(error) && !call.terms.reruns && (call.started?.() ?? true))
       return this.failedLater();
