@@ -72,10 +72,13 @@ export class Sleeper {
   private resume: (() => void) | undefined;
   private alarm: Alarm | undefined;
 
+  constructor(private readonly alarmFor?: (ring: () => void) => Alarm) {}
+
   until(time: number): Promise<void> {
     return new Promise((resolve) => {
       this.resume = resolve;
-      (this.alarm ??= new Alarm(() => this.wake())).at(time);
+      const ring = (): void => this.wake();
+      (this.alarm ??= this.alarmFor?.(ring) ?? new Alarm(ring)).at(time);
     });
   }
 
