@@ -21,17 +21,15 @@ afterAll(async () => {
   rmSync(folder, { recursive: true });
 });
 
+function argumentsFor(program: string, wallet: number) {
+  const { host, port, user, database: name } = database.connection;
+  return [`${program}.js`, redis.url, `postgresql://${user}@${host}:${port}/${name}`, String(wallet)];
+}
+
 /** Two processes of the program debit one wallet 100 times each. Gives the debits that were lost, and any log. */
 async function debit({ dir, node }, program: string, ...more: string[]) {
-  const { host, port, user, database: name } = database.connection;
   const id = await database.newWallet();
-  const args = [
-    `${program}.js`,
-    redis.url,
-    `postgresql://${user}@${host}:${port}/${name}`,
-    String(id),
-    ...more,
-  ];
+  const args = [...argumentsFor(program, id), ...more];
   const logs = await Promise.all([run(dir, node, ...args), run(dir, node, ...args)]);
   return { lost: 200 - (await database.debits(id)), log: logs.join('') };
 }
@@ -74,6 +72,18 @@ it.concurrent.each([
   for (const program of programs) results.push({ program, ...(await debit(project, program)) });
   expect(results).toEqual(programs.map((program) => ({ program, ...NONE })));
 });
+
+it.concurrent(
+  "with no transaction package, TypeORM's silent rollback is not replayed as a success",
+  async () => {
+    const extra = { ...asInOurTests('pg'), typeorm: '1' };
+    const files = ['with-typeorm-alone.ts'];
+    const project = { library, nest: 11, ioredis: 5, node: 24, type: 'commonjs', extra, files };
+    const { dir, node } = await createProject(folder, project);
+    const output = await run(dir, node, ...argumentsFor('with-typeorm-alone', await database.newWallet()));
+    expect(output.trim()).toBe('paid RESULT_NOT_KEPT');
+  },
+);
 
 it.concurrent('Prisma loses no debit, through @nestjs-cls/transactional or by hand', async () => {
   const prisma = { prisma: '7', '@prisma/client': '7', '@prisma/adapter-pg': '7' };

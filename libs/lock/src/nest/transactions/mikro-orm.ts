@@ -3,6 +3,7 @@ import { Alarm } from '../../core/time/clock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { RETRY_LATER } from '../../core/time/time-limits.js';
 import { reportFailedCall } from '../../core/transactions/inner-commits.js';
+import { reportSilentRollback } from '../../core/transactions/silent-rollbacks.js';
 import { type Outcome, Transaction } from '../../core/transactions/transaction.js';
 
 const IN_FAILED_SQL_TRANSACTION = '25P02';
@@ -62,7 +63,9 @@ export function watchMikroOrm(manager: LockManager, root: EntityManager): void {
     async beforeTransactionCommit({ transaction: driver }: TransactionEvent) {
       const transaction = transactions.get(driver);
       if (transaction) watchCommit(driver, transaction);
-      if (await isAborted(driver)) await transaction?.end('failed');
+      if (!(await isAborted(driver))) return;
+      reportSilentRollback();
+      await transaction?.end('failed');
     },
     afterTransactionCommit: (event: TransactionEvent) =>
       transactions.get(event.transaction)?.end('committed'),
@@ -109,8 +112,8 @@ function watchErrors(driver: DriverTransaction): void {
 }
 
 /**
- * After an SQL error that the application has caught, PostgreSQL answers a COMMIT with ROLLBACK, which version 6 takes
- * for a success. Other databases go on after an error, and so does PostgreSQL after a savepoint's, so it is asked.
+ * Whether the COMMIT will be a silent rollback, which version 6 does not report. Other databases go on after an SQL
+ * error, and so does PostgreSQL after a savepoint's, so it is asked.
  */
 async function isAborted(driver: DriverTransaction): Promise<boolean> {
   const isRefusal = (error: { code?: string }): boolean => error.code === IN_FAILED_SQL_TRANSACTION;

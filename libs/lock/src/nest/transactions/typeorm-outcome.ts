@@ -1,5 +1,6 @@
 // How a transaction of TypeORM's ends shows only in its statements. TypeORM also fails one that has committed, if a
 // subscriber throws afterwards, and `onRollback: 'rerun'` would then run its work again.
+import { reportSilentRollback } from '../../core/transactions/silent-rollbacks.js';
 import type { Outcome, Transaction } from '../../core/transactions/transaction.js';
 
 export interface DataSource {
@@ -16,7 +17,8 @@ export interface EntityManager {
 export interface QueryEvent {
   /** TypeORM passes on whatever it was given, and `pg` takes an object too. */
   readonly query: string | object;
-  readonly manager: EntityManager;
+  /** The driver's own queries have none. */
+  readonly manager?: EntityManager;
   readonly success?: boolean;
   readonly rawResults?: { readonly command?: string };
 }
@@ -35,20 +37,23 @@ const savepoints = new WeakMap<EntityManager, Savepoint[]>();
 
 export const outcomeSubscriber = {
   beforeQuery({ query, manager }: QueryEvent): void {
-    if (typeof query !== 'string') return;
+    if (!manager || typeof query !== 'string') return;
     if (query === 'ROLLBACK') followed.get(manager)?.end('failed');
     else if (query.startsWith('ROLLBACK TO SAVEPOINT typeorm_')) endSavepoint(manager, 'failed');
   },
   afterQuery({ query, manager, success, rawResults }: QueryEvent): void {
-    if (!success || typeof query !== 'string') return;
-    // After an SQL error that the application has caught, PostgreSQL answers a COMMIT with ROLLBACK.
-    if (query === 'COMMIT')
-      followed.get(manager)?.end(rawResults?.command === 'ROLLBACK' ? 'failed' : 'committed');
+    if (!manager || !success || typeof query !== 'string') return;
+    if (query === 'COMMIT') endWithCommit(manager, rawResults?.command === 'ROLLBACK');
     else if (query.startsWith('SAVEPOINT typeorm_'))
       savepoints.set(manager, [...(savepoints.get(manager) ?? []), {}]);
     else if (query.startsWith('RELEASE SAVEPOINT typeorm_')) endSavepoint(manager, 'committed');
   },
 };
+
+function endWithCommit(entityManager: EntityManager, wasRolledBack: boolean): void {
+  if (wasRolledBack) reportSilentRollback();
+  followed.get(entityManager)?.end(wasRolledBack ? 'failed' : 'committed');
+}
 
 function endSavepoint(entityManager: EntityManager, outcome: Outcome): void {
   void savepoints.get(entityManager)?.pop()?.transaction?.end(outcome);

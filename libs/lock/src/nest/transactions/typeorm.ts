@@ -46,15 +46,15 @@ const subscriber = {
    * A lock that is taken in `beforeTransactionCommit` would be released before the commit, so until then the hooks lead
    * to the entity manager.
    */
-  afterTransactionStart({ manager }: Pick<QueryEvent, 'manager'>): void {
+  afterTransactionStart({ manager }: { manager: EntityManager }): void {
     const hooks = storage?.driver?.get(HOOKS) as EventEmitter | undefined;
     if (hooks && !begun.has(hooks)) begun.set(hooks, manager);
   },
   /**
    * Locked work that the transaction has not awaited would read the old rows through another connection, so its queries
-   * are held back until the commit. The driver's own queries have no entity manager.
+   * are held back until the commit.
    */
-  beforeQuery({ query, manager }: Partial<QueryEvent>): unknown {
+  beforeQuery({ query, manager }: QueryEvent): unknown {
     if (!manager) return undefined;
     const locks = HeldLock.chain().filter(({ released }) => !released);
     // A transaction that takes no lock is still followed inside idempotent work, which must hear of its commit.
@@ -68,8 +68,8 @@ const subscriber = {
 
 /** Call it at start-up if possible, since a transaction's savepoints may begin before its first lock is taken. */
 export function watchDataSource(dataSource: DataSource): void {
-  if (!storage) return;
-  for (const each of [subscriber, outcomeSubscriber]) subscribe(dataSource, each);
+  if (storage) subscribe(dataSource, subscriber);
+  subscribe(dataSource, outcomeSubscriber);
 }
 
 export function watchTypeorm(manager: LockManager): void {

@@ -7,6 +7,7 @@ import { describe } from '../../core/log.js';
 import type { StoredResult } from '../../core/contract/result-store.js';
 import { failedAfterCommit } from '../../core/transactions/inner-commits.js';
 import { isRollbackRefusal } from '../../core/transactions/rollback.js';
+import { hadSilentRollback } from '../../core/transactions/silent-rollbacks.js';
 import { stillOpen, Transaction } from '../../core/transactions/transaction.js';
 import type { IdempotentCall } from './call.js';
 import { writeHead } from './fingerprint.js';
@@ -18,6 +19,7 @@ import {
   type KeptResult,
   LOST_LOCK,
   NO_STATUS,
+  SILENT_ROLLBACK,
 } from './kept-result.js';
 import type { CallOutcome } from './terms.js';
 import { readersOf } from './values/readers.js';
@@ -86,19 +88,30 @@ export class FirstRun<T> {
       copyOfValue();
       const judgement = await this.judge({ value });
       if (judgement !== 'keep') return this.remembered(judgement, { value });
-      if (!undoable) return copyOfValue();
+      if (!undoable) return this.unlessUndone(copyOfValue(), transactions);
       Transaction.keep({ transactions: stillOpen(transactions), lock, released: flight.result() });
     }
     this.early.give(value);
     const verdict = await flight.verdict();
     if (verdict === 'rolledBack' && call.terms.reruns) return undefined;
     if (verdict !== 'committed' && undoable) return this.failedLater();
-    if (!response) return copyOfValue();
+    if (!response) return this.unlessUndone(copyOfValue(), transactions);
 
     const sent = await response(verdict === 'committed');
     const passedOn = call.route?.passedError;
     const ending = passedOn ? { error: passedOn } : { value };
-    return this.remembered(await this.judge(ending, statusIn(sent)), sent);
+    return this.unlessUndone(this.remembered(await this.judge(ending, statusIn(sent)), sent), transactions);
+  }
+
+  /** The work may have committed other transactions, so a silent rollback never lets it run again. */
+  private unlessUndone(result: Remembered, around: readonly Transaction[]): Remembered {
+    const { label, settings } = this.call.terms;
+    if (!result || !settings.untilCommit || ![this.lock, ...around].some(hadSilentRollback)) return result;
+    const message =
+      `${label} returned, but PostgreSQL has rolled back one of its transactions because an SQL error in it was ` +
+      'caught, so duplicates get 410. Let the error end the transaction, or put that statement in a savepoint';
+    this.manager.log.write('error', 'rollback', message);
+    return this.stored(SILENT_ROLLBACK);
   }
 
   private async afterError(error: unknown): Promise<Remembered> {

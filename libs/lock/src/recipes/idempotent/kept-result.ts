@@ -30,6 +30,7 @@ export const TOO_LARGE = { unkept: 'it is larger than 1 MB' };
 export const A_STREAM = { unkept: 'it is a stream' };
 export const FAILED_LATER = { unkept: 'the first call failed after its method had returned' };
 export const FAILED_AFTER_COMMIT = { unkept: 'the first call failed after its transaction had committed' };
+export const SILENT_ROLLBACK = { unkept: 'a transaction of the first call was rolled back at its commit' };
 export const SAVED_LATE = { unkept: 'Redis was out of reach for minutes after the first call' };
 export const NO_STATUS = { unkept: '`keepIf` goes by the status, and no response came of the first call' };
 export const LOST_LOCK = {

@@ -1,0 +1,147 @@
+// After an SQL error that the application has caught, PostgreSQL answers the COMMIT with ROLLBACK, and the ORM reports
+// a success. The first caller is misled by that, with or without this library. Its duplicates must not be.
+import { Controller, Injectable, Param, Post, Req, UseInterceptors } from '@nestjs/common';
+import { Idempotent, Locked } from 'nestjs-locked';
+import { concatMap, from, lastValueFrom } from 'rxjs';
+import { DataSource } from 'typeorm';
+import { complaints, failureOf, gate, logged, send } from '../nest/harness';
+import { stack } from '../support/stack';
+import { stackNames, useServers } from './support/harness';
+
+const { servers, useStack } = useServers();
+const keyOf = (id: number) => `pay:${id}`;
+const SQL_ERROR = 'SELECT 1 / 0';
+// As a statement, since MikroORM's flush before the commit would fail aloud.
+const debit = (id: number) => `UPDATE wallets SET balance = balance - 1 WHERE id = ${id}`;
+const reports = () => logged(/an SQL error in it was caught/);
+
+async function debitAndCatch(db: { query(sql: string): Promise<unknown> }, id: number) {
+  await db.query(debit(id));
+  await failureOf(db.query(SQL_ERROR));
+  return 'paid';
+}
+
+describe("TypeORM's own transaction", () => {
+  const { start } = useStack('pg by hand');
+  let data: DataSource;
+  beforeAll(async () => {
+    const { user, ...connection } = servers.database.connection;
+    data = await new DataSource({ type: 'postgres', ...connection, username: user }).initialize();
+  });
+  afterAll(() => data.destroy());
+  const providers = [{ provide: DataSource, useFactory: () => data }];
+
+  it('inside the work gives a duplicate 410', async () => {
+    const { locks, id, key, debits } = await start({ providers });
+    const pay = () => locks.idempotent(key, () => data.transaction((tx) => debitAndCatch(tx, id)));
+    expect([await pay(), (await failureOf(pay())).code, await debits()]).toEqual([
+      'paid',
+      'RESULT_NOT_KEPT',
+      0,
+    ]);
+  });
+
+  it("in locks.transaction gives a duplicate 410, even with 'rerun'", async () => {
+    const { locks, id, key } = await start({ providers });
+    const pay = (tx) => locks.idempotent(key, () => tx.query(debit(id)), { onRollback: 'rerun' });
+    const checkout = () => data.transaction((tx) => pay(tx).then(() => failureOf(tx.query(SQL_ERROR))));
+    await locks.transaction(checkout);
+    expect([(await failureOf(pay(data))).code, reports().length]).toEqual(['RESULT_NOT_KEPT', 1]);
+  });
+
+  const interceptors = {
+    'around the handler': (request, next) =>
+      from(data.transaction((tx) => ((request.tx = tx), lastValueFrom(next.handle())))),
+    'with a query runner': async (request, next) => {
+      const runner = (request.tx = data.createQueryRunner());
+      await runner.startTransaction();
+      const commit = (value) => runner.commitTransaction().then(() => runner.release().then(() => value));
+      return next.handle().pipe(concatMap(commit));
+    },
+  };
+
+  it.each(Object.entries(interceptors))('in an interceptor, %s, gives a retry 410', async (_, around) => {
+    @Controller()
+    class Payments {
+      @Post(':id')
+      @UseInterceptors({ intercept: (context, next) => around(context.switchToHttp().getRequest(), next) })
+      @Idempotent(keyOf)
+      pay(@Param('id') id: number, @Req() { tx }) {
+        return debitAndCatch(tx, id);
+      }
+    }
+    const { http, id, debits } = await start({ providers, controllers: [Payments] });
+    const pay = async () => (await send(http.post(`/${id}`))).status;
+    expect([await pay(), await pay(), await debits(), reports().length]).toEqual([201, 410, 0, 1]);
+  });
+});
+
+describe.each(stackNames.filter((name) => name !== 'pg by hand'))('with %s', (name) => {
+  const { db, start } = useStack(name);
+
+  describe('@Idempotent above @Transactional', () => {
+    it.each([
+      ['410 by default', {}, 'RESULT_NOT_KEPT', 1, 1],
+      ["410 with 'rerun'", { onRollback: 'rerun' }, 'RESULT_NOT_KEPT', 1, 1],
+      ['the value with untilCommit: false', { untilCommit: false }, 'paid', 1, 0],
+      ['a second run if keepIf turns the value down', { keepIf: () => false }, 'paid', 2, 0],
+    ])('gives a duplicate %s', async (_, options: object, answer, runs, lines) => {
+      const work = jest.fn(debitAndCatch);
+      @Injectable()
+      class Payments {
+        @stack(Idempotent(keyOf, options), Locked('wallet:{0}'), db.Transactional())
+        async pay(id: number) {
+          return work(db, id);
+        }
+      }
+      const { app, id, debits } = await start({ providers: [Payments] });
+      const pay = () => app.get(Payments).pay(id);
+      expect([await pay(), await pay().catch(({ code }) => code)]).toEqual(['paid', answer]);
+      expect([work.mock.calls.length, await debits(), reports().length]).toEqual([runs, 0, lines]);
+    });
+  });
+
+  it('a route that calls a transactional service gives a retry 410', async () => {
+    @Controller()
+    class Payments {
+      @Post(':id')
+      @Idempotent(keyOf)
+      pay(@Param('id') id: number) {
+        return db.transaction(() => debitAndCatch(db, id));
+      }
+    }
+    const { http, id, debits } = await start({ controllers: [Payments] });
+    const pay = async () => (await send(http.post(`/${id}`))).status;
+    expect([await pay(), await pay(), await debits(), reports().length]).toEqual([201, 410, 0, 1]);
+  });
+
+  it('a second transaction of the work does not let the first, which has committed, run again', async () => {
+    const { locks, id, key, debits } = await start();
+    const audit = () => db.transaction(() => failureOf(db.query(SQL_ERROR)), 'REQUIRES_NEW');
+    const work = () => db.transaction(() => db.query(debit(id)).then(audit)).then(() => 'paid');
+    await locks.idempotent(key, work, { onRollback: 'rerun' });
+    expect([(await failureOf(locks.idempotent(key, work))).code, await debits()]).toEqual([
+      'RESULT_NOT_KEPT',
+      1,
+    ]);
+  });
+
+  it('an error that a savepoint has undone leaves the result to be replayed', async () => {
+    const { locks, id, key, debits } = await start();
+    const failing = () => failureOf(db.transaction(() => db.query(SQL_ERROR), 'savepoint'));
+    const work = () => db.transaction(() => db.query(debit(id)).then(failing)).then(() => 'paid');
+    const pay = () => locks.idempotent(key, work);
+    expect([await pay(), await pay(), await debits(), complaints()]).toEqual(['paid', 'paid', 1, []]);
+  });
+
+  it("another call's silent rollback leaves the result to be replayed", async () => {
+    const { locks, id, key } = await start();
+    const [working, rolledBack] = [gate(), gate()];
+    const pay = () => locks.idempotent(key, () => (working.open(), rolledBack.then(() => 'paid')));
+    const first = pay();
+    await working;
+    await locks.idempotent(`other:${id}`, () => db.transaction(() => debitAndCatch(db, id)));
+    rolledBack.open();
+    expect([await first, await pay()]).toEqual(['paid', 'paid']);
+  });
+});
