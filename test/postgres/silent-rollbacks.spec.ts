@@ -4,13 +4,14 @@ import { Controller, Injectable, Param, Post, Req, UseInterceptors } from '@nest
 import { Idempotent, Locked } from 'nestjs-locked';
 import { concatMap, from, lastValueFrom } from 'rxjs';
 import { DataSource } from 'typeorm';
-import { complaints, failureOf, gate, logged, send } from '../nest/harness';
+import { afterTest, complaints, eventually, failureOf, gate, logged, send } from '../nest/harness';
 import { stack } from '../support/stack';
 import { stackNames, useServers } from './support/harness';
 
 const { servers, useStack } = useServers();
 const keyOf = (id: number) => `pay:${id}`;
 const SQL_ERROR = 'SELECT 1 / 0';
+const FAIL_AFTER_BARRIER = 'SELECT 1 / (pg_advisory_xact_lock_shared(1) IS NULL)::int';
 // As a statement, since MikroORM's flush before the commit would fail aloud.
 const debit = (id: number) => `UPDATE wallets SET balance = balance - 1 WHERE id = ${id}`;
 const reports = () => logged(/an SQL error in it was caught/);
@@ -24,10 +25,11 @@ async function debitAndCatch(db: { query(sql: string): Promise<unknown> }, id: n
 describe("TypeORM's own transaction", () => {
   const { start } = useStack('pg by hand');
   let data: DataSource;
-  beforeAll(async () => {
+  function newDataSource() {
     const { user, ...connection } = servers.database.connection;
-    data = await new DataSource({ type: 'postgres', ...connection, username: user }).initialize();
-  });
+    return new DataSource({ type: 'postgres', ...connection, username: user });
+  }
+  beforeAll(async () => void (data = await newDataSource().initialize()));
   afterAll(() => data.destroy());
   const providers = [{ provide: DataSource, useFactory: () => data }];
 
@@ -48,6 +50,36 @@ describe("TypeORM's own transaction", () => {
     await locks.transaction(checkout);
     expect([(await failureOf(pay(data))).code, reports().length]).toEqual(['RESULT_NOT_KEPT', 1]);
   });
+
+  it('is seen on a data source that is initialized in onModuleInit', async () => {
+    const late = newDataSource();
+    const database = { onModuleInit: () => late.initialize(), onModuleDestroy: () => late.destroy() };
+    const { locks, id, key } = await start({
+      providers: [
+        { provide: DataSource, useValue: late },
+        { provide: 'database', useValue: database },
+      ],
+    });
+    const pay = () => locks.idempotent(key, () => late.transaction((tx) => debitAndCatch(tx, id)));
+    expect([await pay(), (await failureOf(pay())).code]).toEqual(['paid', 'RESULT_NOT_KEPT']);
+  });
+
+  it.each(['commitTransaction', 'rollbackTransaction'])(
+    'leaves alone a call from before the last %s of its query runner',
+    async (end) => {
+      const { locks, id, key } = await start({ providers });
+      const runner = data.createQueryRunner();
+      afterTest(() => runner.release());
+      const pay = () => locks.idempotent(key, () => runner.query(debit(id)).then(() => 'paid'));
+      await locks.transaction(async () => {
+        await runner.startTransaction();
+        await pay();
+        await runner[end]();
+        await runner.manager.transaction((tx) => debitAndCatch(tx, id));
+      });
+      expect([await pay(), complaints()]).toEqual(['paid', []]);
+    },
+  );
 
   const interceptors = {
     'around the handler': (request, next) =>
@@ -101,6 +133,43 @@ describe.each(stackNames.filter((name) => name !== 'pg by hand'))('with %s', (na
     });
   });
 
+  it.each([
+    ['410 by default', {}, 'RESULT_NOT_KEPT'],
+    ["a second run with 'rerun'", { onRollback: 'rerun' }, 'again'],
+  ])(
+    'a transaction around the call gives %s, and the log names the cause',
+    async (_, options: object, answer) => {
+      const { locks, id, key } = await start();
+      await db.transaction(() => locks.idempotent(key, () => debitAndCatch(db, id), options));
+      expect(await locks.idempotent(key, () => 'again').catch(({ code }) => code)).toBe(answer);
+      expect([reports().length, complaints().length]).toEqual([1, 1]);
+    },
+  );
+
+  it('an error that arrives during the commit gives a duplicate 410', async () => {
+    const { locks, id, key, debits } = await start();
+    const [sent, committing] = [gate(), gate()];
+    db.subscribe({ beforeTransactionCommit: jest.fn().mockImplementationOnce(() => void committing.open()) });
+    async function work() {
+      await db.query(debit(id));
+      void failureOf(db.query(FAIL_AFTER_BARRIER));
+      return sent.then(() => 'paid');
+    }
+    const pay = () => locks.idempotent(key, () => db.transaction(work));
+    let first: Promise<unknown>;
+    await servers.database.withBarrier(async (reached) => {
+      first = pay();
+      await reached(1);
+      sent.open();
+      await committing;
+    });
+    expect([await first, (await failureOf(pay())).code, await debits()]).toEqual([
+      'paid',
+      'RESULT_NOT_KEPT',
+      0,
+    ]);
+  });
+
   it('a route that calls a transactional service gives a retry 410', async () => {
     @Controller()
     class Payments {
@@ -117,13 +186,55 @@ describe.each(stackNames.filter((name) => name !== 'pg by hand'))('with %s', (na
 
   it('a second transaction of the work does not let the first, which has committed, run again', async () => {
     const { locks, id, key, debits } = await start();
-    const audit = () => db.transaction(() => failureOf(db.query(SQL_ERROR)), 'REQUIRES_NEW');
+    const other = await servers.database.newWallet();
+    const audit = () => db.transaction(() => debitAndCatch(db, other), 'REQUIRES_NEW');
     const work = () => db.transaction(() => db.query(debit(id)).then(audit)).then(() => 'paid');
     await locks.idempotent(key, work, { onRollback: 'rerun' });
     expect([(await failureOf(locks.idempotent(key, work))).code, await debits()]).toEqual([
       'RESULT_NOT_KEPT',
       1,
     ]);
+  });
+
+  it('work whose first statement fails has lost no write, so its answer is replayed', async () => {
+    const { locks, key } = await start();
+    const signUp = () =>
+      locks.idempotent(key, () => db.transaction(() => db.query(SQL_ERROR).catch(() => 'exists')));
+    expect([await signUp(), await signUp(), complaints()]).toEqual(['exists', 'exists', []]);
+  });
+
+  it('in a batch, only the call that was undone gives 410, also to a duplicate within that batch', async () => {
+    const { locks, id } = await start();
+    const pay = (n: number, work) =>
+      locks
+        .idempotent(`${keyOf(id)}:${n}`, () => db.transaction(work, 'REQUIRES_NEW'))
+        .catch(({ code }) => code);
+    const succeed = () => db.query(debit(id)).then(() => 'paid');
+    const batch = async () => [
+      await pay(1, succeed),
+      await pay(2, () => debitAndCatch(db, id)),
+      await pay(3, succeed),
+    ];
+    const duplicates = ['paid', 'RESULT_NOT_KEPT', 'paid'];
+    expect(await db.transaction(async () => [await batch(), await batch()])).toEqual([
+      ['paid', 'paid', 'paid'],
+      duplicates,
+    ]);
+    expect(await batch()).toEqual(duplicates);
+  });
+
+  it('work that has also lost its lock gives a retry 410, and not its value', async () => {
+    @Injectable()
+    class Payments {
+      @stack(Idempotent(keyOf), Locked('wallet:{0}', { maxHold: 50 }), db.Transactional())
+      async pay(id: number) {
+        await eventually(() => expect(logged(/was lost/)).not.toEqual([]));
+        return debitAndCatch(db, id);
+      }
+    }
+    const { app, id } = await start({ providers: [Payments] });
+    const pay = async () => (await failureOf(app.get(Payments).pay(id))).code;
+    expect([await pay(), await pay()]).toEqual(['LOCK_LOST', 'RESULT_NOT_KEPT']);
   });
 
   it('an error that a savepoint has undone leaves the result to be replayed', async () => {

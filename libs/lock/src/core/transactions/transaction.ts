@@ -59,11 +59,6 @@ export class Transaction {
     return this.kept.length > 0;
   }
 
-  /** Those whose `within` the calling code is in. */
-  static inContext(): readonly Transaction[] {
-    return context.getStore() ?? NONE;
-  }
-
   /** Registers a kept lock with its transactions. Each reports the lock's loss, and the last to end awaits its release. */
   static keep(kept: Kept): void {
     for (const transaction of kept.transactions) transaction.kept.push(kept);
@@ -78,7 +73,7 @@ export class Transaction {
 
   /** Runs `work` inside it. */
   within<T>(work: () => T): T {
-    return context.run([...new Set(stillOpen(Transaction.inContext())).add(this)], work);
+    return context.run([...new Set(stillOpen(context.getStore() ?? NONE)).add(this)], work);
   }
 
   /** Settles once the locks that waited only for this are released. Gives the first loss among its locks. */
@@ -115,7 +110,7 @@ export class Transactions {
 
   /** Those that the calling code is inside, outermost first. Work that outlives a transaction is outside it. */
   open(): readonly Transaction[] {
-    const all = [...Transaction.inContext()];
+    const all = [...(context.getStore() ?? NONE)];
     for (const source of this.sources) all.push(...source());
     return all.length === 0 ? NONE : stillOpen(all).sort((one, other) => one.order - other.order);
   }
@@ -142,12 +137,12 @@ export class Transactions {
 
   /** The outer code that is running around `policy`, outermost first. */
   outerCodeOf(policy: object): Transaction[] {
-    return stillOpen(Transaction.inContext()).filter((each) => isOuterCodeOf(policy, each));
+    return stillOpen(context.getStore() ?? NONE).filter((each) => isOuterCodeOf(policy, each));
   }
 
   /** Runs `work` with `own` as the outer code around `policy`, whatever the async context says. */
   withOuterCode<T>(policy: object, own: readonly Transaction[], work: () => T): T {
-    const others = Transaction.inContext().filter((each) => !isOuterCodeOf(policy, each));
+    const others = (context.getStore() ?? NONE).filter((each) => !isOuterCodeOf(policy, each));
     return context.run([...others, ...own], work);
   }
 }

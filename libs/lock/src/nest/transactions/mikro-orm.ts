@@ -3,7 +3,7 @@ import { Alarm } from '../../core/time/clock.js';
 import type { LockManager } from '../../core/lock-manager.js';
 import { RETRY_LATER } from '../../core/time/time-limits.js';
 import { reportFailedCall } from '../../core/transactions/inner-commits.js';
-import { reportSilentRollback } from '../../core/transactions/silent-rollbacks.js';
+import { noteEnd, noteStatement } from '../../core/transactions/silent-rollbacks.js';
 import { type Outcome, Transaction } from '../../core/transactions/transaction.js';
 
 const IN_FAILED_SQL_TRANSACTION = '25P02';
@@ -16,7 +16,9 @@ interface DriverTransaction {
   readonly parentTransaction?: DriverTransaction;
   readonly executionPromise?: Promise<unknown>;
   isCompleted?(): boolean;
-  on?(event: 'query' | 'query-error', listener: (query: { sql: string }) => void): void;
+  on?(event: 'query', listener: (query: { sql: string }) => void): void;
+  on?(event: 'query-response', listener: () => void): void;
+  on?(event: 'query-error', listener: (error: { severity?: string }) => void): void;
   raw?(sql: string): PromiseLike<unknown>;
 }
 
@@ -55,7 +57,7 @@ export function watchMikroOrm(manager: LockManager, root: EntityManager): void {
       transaction.separate = !driver.savepointName && markersOf(em).some(({ open }) => open);
       if (driver.savepointName) transaction.kind = 'savepoint';
       transactions.set(driver, transaction);
-      watchErrors(driver);
+      watchQueries(driver);
       // After `em.begin()` the event manager is still the one that all requests share.
       if (em.getEventManager() !== root.getEventManager())
         em.getEventManager().registerSubscriber(new Marker(transaction));
@@ -64,11 +66,14 @@ export function watchMikroOrm(manager: LockManager, root: EntityManager): void {
       const transaction = transactions.get(driver);
       if (transaction) watchCommit(driver, transaction);
       if (!(await isAborted(driver))) return;
-      reportSilentRollback();
+      noteEnd(driver, true);
       await transaction?.end('failed');
     },
-    afterTransactionCommit: (event: TransactionEvent) =>
-      transactions.get(event.transaction)?.end('committed'),
+    afterTransactionCommit({ transaction: driver }: TransactionEvent) {
+      // A query of another subscriber, or one that was not awaited, may have failed since that check.
+      noteEnd(driver, lastQueryFailed.get(driver) === true);
+      return transactions.get(driver)?.end('committed');
+    },
     // Not the event after it, which never comes if the connection is dead.
     async beforeTransactionRollback({ transaction: driver }: TransactionEvent) {
       const transaction = transactions.get(driver);
@@ -104,20 +109,23 @@ function knexSavepoint(driver: DriverTransaction): Transaction {
   return transaction;
 }
 
-const hadError = new WeakMap<DriverTransaction, boolean>();
+const lastQueryFailed = new WeakMap<DriverTransaction, boolean>();
 
-function watchErrors(driver: DriverTransaction): void {
-  if (!hadError.has(driver)) driver.on?.('query-error', () => hadError.set(driver, true));
-  hadError.set(driver, false);
+function watchQueries(driver: DriverTransaction): void {
+  if (lastQueryFailed.has(driver)) return;
+  lastQueryFailed.set(driver, false);
+  driver.on?.('query-response', () => {
+    lastQueryFailed.set(driver, false);
+    noteStatement(driver);
+  });
+  // Only PostgreSQL's errors have a severity. Other databases go on after an error.
+  driver.on?.('query-error', ({ severity }) => severity && lastQueryFailed.set(driver, true));
 }
 
-/**
- * Whether the COMMIT will be a silent rollback, which version 6 does not report. Other databases go on after an SQL
- * error, and so does PostgreSQL after a savepoint's, so it is asked.
- */
+/** Whether the COMMIT will be a silent rollback. A savepoint may have undone the error, so PostgreSQL is asked. */
 async function isAborted(driver: DriverTransaction): Promise<boolean> {
   const isRefusal = (error: { code?: string }): boolean => error.code === IN_FAILED_SQL_TRANSACTION;
-  return hadError.get(driver) === true && driver.raw!('select 1').then(() => false, isRefusal);
+  return lastQueryFailed.get(driver) === true && driver.raw!('select 1').then(() => false, isRefusal);
 }
 
 /**

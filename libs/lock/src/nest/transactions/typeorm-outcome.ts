@@ -1,6 +1,6 @@
 // How a transaction of TypeORM's ends shows only in its statements. TypeORM also fails one that has committed, if a
 // subscriber throws afterwards, and `onRollback: 'rerun'` would then run its work again.
-import { reportSilentRollback } from '../../core/transactions/silent-rollbacks.js';
+import { noteEnd, noteStatement } from '../../core/transactions/silent-rollbacks.js';
 import type { Outcome, Transaction } from '../../core/transactions/transaction.js';
 
 export interface DataSource {
@@ -30,6 +30,9 @@ interface Savepoint {
 
 type End = (outcome: Outcome) => unknown;
 
+/** TypeORM's own statements that do none of the application's work. */
+const CONTROL = /^(START TRANSACTION|SET TRANSACTION|ROLLBACK)/;
+
 /** A savepoint shares its transaction's entity manager. */
 const followed = new WeakMap<EntityManager, { transaction: Transaction; end: End }>();
 /** Outermost first. */
@@ -38,21 +41,24 @@ const savepoints = new WeakMap<EntityManager, Savepoint[]>();
 export const outcomeSubscriber = {
   beforeQuery({ query, manager }: QueryEvent): void {
     if (!manager || typeof query !== 'string') return;
-    if (query === 'ROLLBACK') followed.get(manager)?.end('failed');
+    if (query === 'ROLLBACK') endTransaction(manager, 'failed');
     else if (query.startsWith('ROLLBACK TO SAVEPOINT typeorm_')) endSavepoint(manager, 'failed');
   },
   afterQuery({ query, manager, success, rawResults }: QueryEvent): void {
-    if (!manager || !success || typeof query !== 'string') return;
-    if (query === 'COMMIT') endWithCommit(manager, rawResults?.command === 'ROLLBACK');
-    else if (query.startsWith('SAVEPOINT typeorm_'))
+    if (!manager || !success) return;
+    const sql = typeof query === 'string' ? query : '';
+    if (sql === 'COMMIT')
+      endTransaction(manager, rawResults?.command === 'ROLLBACK' ? 'silent rollback' : 'committed');
+    else if (sql.startsWith('SAVEPOINT typeorm_'))
       savepoints.set(manager, [...(savepoints.get(manager) ?? []), {}]);
-    else if (query.startsWith('RELEASE SAVEPOINT typeorm_')) endSavepoint(manager, 'committed');
+    else if (sql.startsWith('RELEASE SAVEPOINT typeorm_')) endSavepoint(manager, 'committed');
+    else if (manager.queryRunner?.isTransactionActive && !CONTROL.test(sql)) noteStatement(manager);
   },
 };
 
-function endWithCommit(entityManager: EntityManager, wasRolledBack: boolean): void {
-  if (wasRolledBack) reportSilentRollback();
-  followed.get(entityManager)?.end(wasRolledBack ? 'failed' : 'committed');
+function endTransaction(entityManager: EntityManager, how: Outcome | 'silent rollback'): void {
+  noteEnd(entityManager, how === 'silent rollback');
+  followed.get(entityManager)?.end(how === 'committed' ? how : 'failed');
 }
 
 function endSavepoint(entityManager: EntityManager, outcome: Outcome): void {

@@ -7,7 +7,7 @@ import { describe } from '../../core/log.js';
 import type { StoredResult } from '../../core/contract/result-store.js';
 import { failedAfterCommit } from '../../core/transactions/inner-commits.js';
 import { isRollbackRefusal } from '../../core/transactions/rollback.js';
-import { hadSilentRollback } from '../../core/transactions/silent-rollbacks.js';
+import { wasSilentlyUndone } from '../../core/transactions/silent-rollbacks.js';
 import { stillOpen, Transaction } from '../../core/transactions/transaction.js';
 import type { IdempotentCall } from './call.js';
 import { writeHead } from './fingerprint.js';
@@ -77,7 +77,7 @@ export class FirstRun<T> {
     let copy: StoredResult | undefined;
     const copyOfValue = (): StoredResult =>
       (copy ??= this.stored(call.route?.withoutResponse(value) ?? { value }));
-    const transactions = flight.workReturned(copyOfValue);
+    const transactions = flight.workReturned(() => this.ifUndone() ?? copyOfValue());
     const undoable = call.terms.settings.untilCommit && transactions.length > 0;
     // The caller gets `LockLostError`, which may well roll its transaction back.
     if (undoable && lock.loss) return this.stored(LOST_LOCK);
@@ -88,30 +88,23 @@ export class FirstRun<T> {
       copyOfValue();
       const judgement = await this.judge({ value });
       if (judgement !== 'keep') return this.remembered(judgement, { value });
-      if (!undoable) return this.unlessUndone(copyOfValue(), transactions);
+      if (!undoable) return this.ifUndone() ?? copyOfValue();
       Transaction.keep({ transactions: stillOpen(transactions), lock, released: flight.result() });
     }
     this.early.give(value);
     const verdict = await flight.verdict();
-    if (verdict === 'rolledBack' && call.terms.reruns) return undefined;
-    if (verdict !== 'committed' && undoable) return this.failedLater();
-    if (!response) return this.unlessUndone(copyOfValue(), transactions);
+    if (verdict !== 'committed' && undoable) {
+      // Logged before a rerun too, which would otherwise hide that every run is rolled back.
+      const undone = this.ifUndone();
+      return verdict === 'rolledBack' && call.terms.reruns ? undefined : (undone ?? this.failedLater());
+    }
+    if (!response) return this.ifUndone() ?? copyOfValue();
 
     const sent = await response(verdict === 'committed');
     const passedOn = call.route?.passedError;
     const ending = passedOn ? { error: passedOn } : { value };
-    return this.unlessUndone(this.remembered(await this.judge(ending, statusIn(sent)), sent), transactions);
-  }
-
-  /** The work may have committed other transactions, so a silent rollback never lets it run again. */
-  private unlessUndone(result: Remembered, around: readonly Transaction[]): Remembered {
-    const { label, settings } = this.call.terms;
-    if (!result || !settings.untilCommit || ![this.lock, ...around].some(hadSilentRollback)) return result;
-    const message =
-      `${label} returned, but PostgreSQL has rolled back one of its transactions because an SQL error in it was ` +
-      'caught, so duplicates get 410. Let the error end the transaction, or put that statement in a savepoint';
-    this.manager.log.write('error', 'rollback', message);
-    return this.stored(SILENT_ROLLBACK);
+    const result = this.remembered(await this.judge(ending, statusIn(sent)), sent);
+    return result && (this.ifUndone() ?? result);
   }
 
   private async afterError(error: unknown): Promise<Remembered> {
@@ -136,7 +129,7 @@ export class FirstRun<T> {
     const undoable = flight.workReturned(() => lost).length > 0 && call.terms.settings.untilCommit;
     // The method's value stands if it returned, unless the error can make a transaction roll back.
     const returned = call.returned?.();
-    return returned && !undoable ? this.stored(returned) : lost;
+    return returned && !undoable ? (this.ifUndone() ?? this.stored(returned)) : lost;
   }
 
   private remembered(judgement: Judgement, kept: KeptResult): Remembered {
@@ -187,6 +180,17 @@ export class FirstRun<T> {
       "Set `onRollback: 'rerun'` if a rollback undoes all of its work, or `untilCommit: false` if it undoes none";
     this.manager.log.write('warn', 'rollback', message);
     return this.stored(FAILED_LATER);
+  }
+
+  /** The 410 that takes a value's place after a silent rollback. The work may have committed other transactions. */
+  private ifUndone(): StoredResult | undefined {
+    const { label, settings } = this.call.terms;
+    if (!settings.untilCommit || !wasSilentlyUndone(this.lock)) return undefined;
+    const message =
+      `${label} returned, but PostgreSQL has rolled back one of its transactions because an SQL error in it was ` +
+      'caught, so its result is not kept. Let the error end the transaction, or put that statement in a savepoint';
+    this.manager.log.write('error', 'rollback', message);
+    return this.stored(SILENT_ROLLBACK);
   }
 
   private stored(kept: KeptResult): StoredResult {
