@@ -170,18 +170,21 @@ describe.each(stackNames.filter((name) => name !== 'pg by hand'))('with %s', (na
     ]);
   });
 
-  it('a route that calls a transactional service gives a retry 410', async () => {
+  it.each([
+    ['410', {}, 410, 1],
+    ['a second run if keepIf turns the response down', { keepIf: () => false }, 201, 0],
+  ])('a route that calls a transactional service gives a retry %s', async (_, options, status, lines) => {
     @Controller()
     class Payments {
       @Post(':id')
-      @Idempotent(keyOf)
+      @Idempotent(keyOf, options)
       pay(@Param('id') id: number) {
         return db.transaction(() => debitAndCatch(db, id));
       }
     }
     const { http, id, debits } = await start({ controllers: [Payments] });
     const pay = async () => (await send(http.post(`/${id}`))).status;
-    expect([await pay(), await pay(), await debits(), reports().length]).toEqual([201, 410, 0, 1]);
+    expect([await pay(), await pay(), await debits(), reports().length]).toEqual([201, status, 0, lines]);
   });
 
   it('a second transaction of the work does not let the first, which has committed, run again', async () => {
