@@ -1,5 +1,6 @@
 // After an SQL error that the application has caught, PostgreSQL answers the COMMIT with ROLLBACK, and the ORM reports
 // a success. The first caller is misled by that, with or without this library. Its duplicates must not be.
+import { MikroORM } from '@mikro-orm/core';
 import { Controller, Injectable, Param, Post, Req, UseInterceptors } from '@nestjs/common';
 import { Idempotent, Locked } from 'nestjs-locked';
 import { concatMap, from, lastValueFrom } from 'rxjs';
@@ -49,6 +50,19 @@ describe("TypeORM's own transaction", () => {
     const checkout = () => data.transaction((tx) => pay(tx).then(() => failureOf(tx.query(SQL_ERROR))));
     await locks.transaction(checkout);
     expect([(await failureOf(pay(data))).code, reports().length]).toEqual(['RESULT_NOT_KEPT', 1]);
+  });
+
+  it('is seen when each step makes its own entity manager for the query runner', async () => {
+    const { locks, id, key } = await start({ providers });
+    const runner = data.createQueryRunner();
+    afterTest(() => runner.release());
+    async function work() {
+      await runner.startTransaction();
+      await debitAndCatch({ query: (sql) => data.createEntityManager(runner).query(sql) }, id);
+      await runner.commitTransaction();
+    }
+    await locks.idempotent(key, work);
+    expect((await failureOf(locks.idempotent(key, work))).code).toBe('RESULT_NOT_KEPT');
   });
 
   it('is seen on a data source that is initialized in onModuleInit', async () => {
@@ -247,6 +261,31 @@ describe.each(stackNames.filter((name) => name !== 'pg by hand'))('with %s', (na
     const pay = () => locks.idempotent(key, work);
     expect([await pay(), await pay(), await debits(), complaints()]).toEqual(['paid', 'paid', 1, []]);
   });
+
+  if (name === 'MikroORM') {
+    it("an error that a later subscriber's savepoint has undone leaves the result to be replayed", async () => {
+      const { locks, id, key, debits } = await start();
+      const audit = ({ em }) => failureOf(em.transactional((inner) => inner.execute(SQL_ERROR)));
+      db.subscribe({ beforeTransactionCommit: jest.fn().mockImplementationOnce(audit) });
+      const pay = () =>
+        locks.idempotent(key, () => db.transaction(() => db.query(debit(id))).then(() => 'paid'));
+      expect([await pay(), await pay(), await debits(), complaints()]).toEqual(['paid', 'paid', 1, []]);
+    });
+
+    it("a statement that fails after pg's query_timeout has given up on it gives a duplicate 410", async () => {
+      const { app, locks, id, key, debits } = await start();
+      const { em } = app.get(MikroORM);
+      async function work() {
+        await db.query(debit(id));
+        const knex: any = em.getTransactionContext();
+        const timedOut = () => failureOf(knex.raw(FAIL_AFTER_BARRIER).options({ query_timeout: 20 }).then());
+        await servers.database.withBarrier((reached) => Promise.all([timedOut(), reached(1)]));
+      }
+      const pay = () => locks.idempotent(key, () => db.transaction(work));
+      await pay();
+      expect([(await failureOf(pay())).code, await debits()]).toEqual(['RESULT_NOT_KEPT', 0]);
+    });
+  }
 
   it("another call's silent rollback leaves the result to be replayed", async () => {
     const { locks, id, key } = await start();

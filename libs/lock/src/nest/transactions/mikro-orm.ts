@@ -18,8 +18,14 @@ interface DriverTransaction {
   isCompleted?(): boolean;
   on?(event: 'query', listener: (query: { sql: string }) => void): void;
   on?(event: 'query-response', listener: () => void): void;
-  on?(event: 'query-error', listener: (error: { severity?: string }) => void): void;
+  on?(event: 'query-error', listener: (error: QueryError) => void): void;
   raw?(sql: string): PromiseLike<unknown>;
+}
+
+interface QueryError {
+  readonly code?: string;
+  /** Only an error from a PostgreSQL server has one. Other databases go on after an error. */
+  readonly severity?: string;
 }
 
 interface EventManager {
@@ -71,7 +77,7 @@ export function watchMikroOrm(manager: LockManager, root: EntityManager): void {
     },
     afterTransactionCommit({ transaction: driver }: TransactionEvent) {
       // A query of another subscriber, or one that was not awaited, may have failed since that check.
-      noteEnd(driver, lastQueryFailed.get(driver) === true);
+      noteEnd(driver, lastError.get(driver)?.severity !== undefined);
       return transactions.get(driver)?.end('committed');
     },
     // Not the event after it, which never comes if the connection is dead.
@@ -109,23 +115,24 @@ function knexSavepoint(driver: DriverTransaction): Transaction {
   return transaction;
 }
 
-const lastQueryFailed = new WeakMap<DriverTransaction, boolean>();
+/** The error of a transaction's latest query, if that has failed. */
+const lastError = new WeakMap<DriverTransaction, QueryError | undefined>();
 
 function watchQueries(driver: DriverTransaction): void {
-  if (lastQueryFailed.has(driver)) return;
-  lastQueryFailed.set(driver, false);
-  driver.on?.('query-response', () => {
-    lastQueryFailed.set(driver, false);
-    noteStatement(driver);
-  });
-  // Only PostgreSQL's errors have a severity. Other databases go on after an error.
-  driver.on?.('query-error', ({ severity }) => severity && lastQueryFailed.set(driver, true));
+  if (lastError.has(driver)) return;
+  const clear = (): unknown => lastError.set(driver, undefined);
+  clear();
+  driver.on?.('query-error', (error) => lastError.set(driver, error));
+  driver.on?.('query-response', clear);
+  driver.on?.('query-response', () => noteStatement(driver));
+  // Knex reports no response to its own statements.
+  driver.on?.('query', ({ sql }) => /^rollback to/i.test(sql) && clear());
 }
 
-/** Whether the COMMIT will be a silent rollback. A savepoint may have undone the error, so PostgreSQL is asked. */
+/** Whether the COMMIT will be a silent rollback. Not every error causes one, so the database is asked. */
 async function isAborted(driver: DriverTransaction): Promise<boolean> {
-  const isRefusal = (error: { code?: string }): boolean => error.code === IN_FAILED_SQL_TRANSACTION;
-  return lastQueryFailed.get(driver) === true && driver.raw!('select 1').then(() => false, isRefusal);
+  const isRefusal = (error: QueryError): boolean => error.code === IN_FAILED_SQL_TRANSACTION;
+  return lastError.get(driver) !== undefined && driver.raw!('select 1').then(() => false, isRefusal);
 }
 
 /**

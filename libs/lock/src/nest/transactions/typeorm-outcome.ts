@@ -52,12 +52,13 @@ export const outcomeSubscriber = {
     else if (sql.startsWith('SAVEPOINT typeorm_'))
       savepoints.set(manager, [...(savepoints.get(manager) ?? []), {}]);
     else if (sql.startsWith('RELEASE SAVEPOINT typeorm_')) endSavepoint(manager, 'committed');
-    else if (manager.queryRunner?.isTransactionActive && !CONTROL.test(sql)) noteStatement(manager);
+    else if (manager.queryRunner?.isTransactionActive && !CONTROL.test(sql))
+      noteStatement(manager.queryRunner);
   },
 };
 
 function endTransaction(entityManager: EntityManager, how: Outcome | 'silent rollback'): void {
-  noteEnd(entityManager, how === 'silent rollback');
+  noteEnd(entityManager.queryRunner!, how === 'silent rollback');
   followed.get(entityManager)?.end(how === 'committed' ? how : 'failed');
 }
 
