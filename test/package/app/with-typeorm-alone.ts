@@ -12,7 +12,11 @@ async function main() {
     providers: [{ provide: DataSource, useValue: db }],
   };
   const app = await NestFactory.createApplicationContext(root, { logger: false });
-  const work = () => db.transaction((tx) => tx.query('SELECT 1 / 0').catch(() => 'paid'));
+  const work = () =>
+    db.transaction(async (tx) => {
+      await tx.query('UPDATE wallets SET balance = balance - 1 WHERE id = $1', [wallet]);
+      return tx.query('SELECT 1 / 0').catch(() => 'paid');
+    });
   const pay = () => app.get(LockService).idempotent(`pay:${wallet}`, work);
   console.log(await pay(), await pay().catch((error: LockError) => error.code));
   await app.close();
