@@ -77,7 +77,8 @@ export class FirstRun<T> {
     let copy: StoredResult | undefined;
     const copyOfValue = (): StoredResult =>
       (copy ??= this.stored(call.route?.withoutResponse(value) ?? { value }));
-    const transactions = flight.workReturned(() => this.ifUndone() ?? copyOfValue());
+    const valueUnlessUndone = (): StoredResult => this.ifUndone() ?? copyOfValue();
+    const transactions = flight.workReturned(valueUnlessUndone);
     const undoable = call.terms.settings.untilCommit && transactions.length > 0;
     // The caller gets `LockLostError`, which may well roll its transaction back.
     if (undoable && lock.loss) return this.stored(LOST_LOCK);
@@ -88,7 +89,7 @@ export class FirstRun<T> {
       copyOfValue();
       const judgement = await this.judge({ value });
       if (judgement !== 'keep') return this.remembered(judgement, { value });
-      if (!undoable) return this.ifUndone() ?? copyOfValue();
+      if (!undoable) return valueUnlessUndone();
       Transaction.keep({ transactions: stillOpen(transactions), lock, released: flight.result() });
     }
     this.early.give(value);
@@ -98,7 +99,7 @@ export class FirstRun<T> {
       const undone = this.ifUndone();
       return verdict === 'rolledBack' && call.terms.reruns ? undefined : (undone ?? this.failedLater());
     }
-    if (!response) return this.ifUndone() ?? copyOfValue();
+    if (!response) return valueUnlessUndone();
 
     const sent = await response(verdict === 'committed');
     const passedOn = call.route?.passedError;
