@@ -78,6 +78,19 @@ describe("TypeORM's own transaction", () => {
     expect([await pay(), (await failureOf(pay())).code]).toEqual(['paid', 'RESULT_NOT_KEPT']);
   });
 
+  it('is seen on a data source that is initialized after start-up, and again after a reconnection', async () => {
+    const late = newDataSource();
+    const { locks, id, key } = await start({ providers: [{ provide: DataSource, useValue: late }] });
+    for (const round of [1, 2]) {
+      await late.initialize();
+      const work = () => late.transaction((tx) => debitAndCatch(tx, id));
+      const pay = () => locks.idempotent(`${key}:${round}`, work).catch(({ code }) => code);
+      const answers = [await pay(), await pay()];
+      await late.destroy();
+      expect(answers).toEqual(['paid', 'RESULT_NOT_KEPT']);
+    }
+  });
+
   it.each(['commitTransaction', 'rollbackTransaction'])(
     'leaves alone a call from before the last %s of its query runner',
     async (end) => {

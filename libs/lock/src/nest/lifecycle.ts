@@ -92,10 +92,7 @@ export class LockLifecycle
   }
 
   onApplicationBootstrap(): void {
-    if (this.manager === MOCKED) return;
-    findReaders(this.manager, this.modules, this.config);
-    // Again, since a data source that is initialized in `onModuleInit` drops its earlier subscribers.
-    watchTransactions(this.manager, [...this.modules.values()].flatMap(instancesOf));
+    if (this.manager !== MOCKED) findReaders(this.manager, this.modules, this.config);
   }
 
   async beforeApplicationShutdown(): Promise<void> {

@@ -7,7 +7,7 @@ import { type EntityManager, watchMikroOrm } from './mikro-orm.js';
 import { watchDataSource } from './typeorm.js';
 import type { DataSource } from './typeorm-outcome.js';
 
-/** Hosts, ORMs and buses. The providers can be looked through more than once. */
+/** Hosts, data sources, ORMs and buses. The providers can be looked through more than once. */
 const watched = new WeakMap<object, LockManager>();
 
 export function watchTransactions(manager: LockManager, instances: object[]): void {
@@ -16,8 +16,12 @@ export function watchTransactions(manager: LockManager, instances: object[]): vo
   for (const instance of instances) {
     if (has<TransactionHost>(instance, 'withTransaction', 'isTransactionActive') && isNew(instance))
       watchTransactionHost(manager, instance);
-    if (has<DataSource>(instance, 'createQueryRunner', 'createEntityManager') && instance.subscribers)
-      watchDataSource(instance);
+    if (
+      has<DataSource>(instance, 'createQueryRunner', 'createEntityManager') &&
+      instance.subscribers &&
+      isNew(instance)
+    )
+      watchDataSource(manager, instance);
     if (has<EventBus>(instance, 'publisher', 'registerSagas') && isNew(instance))
       watchEventBus(manager, instance);
     const em: unknown = Object.getOwnPropertyDescriptor(instance, 'em')?.value ?? instance;

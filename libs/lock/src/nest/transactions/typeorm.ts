@@ -66,8 +66,17 @@ const subscriber = {
   },
 };
 
-/** Call it at start-up if possible, since a transaction's savepoints may begin before its first lock is taken. */
-export function watchDataSource(dataSource: DataSource): void {
+export function watchDataSource(manager: LockManager, dataSource: DataSource): void {
+  // Now, since a transaction's savepoints may begin before its first lock is taken.
+  addSubscribers(dataSource);
+  // And before each call, since `initialize()` drops the subscribers, and may come late or again.
+  manager.transactions.addSource(() => {
+    addSubscribers(dataSource);
+    return [];
+  });
+}
+
+function addSubscribers(dataSource: DataSource): void {
   if (storage) subscribe(dataSource, subscriber);
   subscribe(dataSource, outcomeSubscriber);
 }
@@ -109,7 +118,7 @@ function openTransactions(): Transaction[] {
       if (!open.has(transaction)) transaction.separate = sources.has(name);
       for (const each of [transaction, ...openSavepoints(entityManager)]) open.add(each);
       sources.add(name);
-      watchDataSource(entityManager.connection);
+      addSubscribers(entityManager.connection);
     }
   }
   return [...open];
